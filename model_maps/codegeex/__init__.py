@@ -1,0 +1,124 @@
+"""CodeGeeX-13B. transformers has no class for it, so `modeling_codegeex.py` goes into the output."""
+
+from typing import Any
+
+from porting.rules import (
+    COLUMNS,
+    ROWS,
+    Assumed,
+    Choice,
+    Cut,
+    Derived,
+    Dialect,
+    Drop,
+    Facts,
+    Fused,
+   
+    Rows,
+    Rule,
+    Tokens,
+    Transposed,
+)  # fmt: skip
+
+LAYER, TOP = "model.layers.{n}.", "model.top_query_layer."
+RELEASED_WIDTH, RELEASED_HEADS = 5120, 40
+# The original code replaces runs of 2 to 10 spaces by these tokens before it encodes.
+TOKENS = Tokens(
+    appended=tuple(f"<|extratoken_{number}|>" for number in range(1, 144)),
+    renamed={f"<|extratoken_{8 + spaces}|>": " " * spaces for spaces in range(2, 11)},
+)
+
+
+def torch_block(source: str, to: str) -> list[Rule]:
+    q, k, v = (f"{to}self_attn.{part}_proj" for part in "qkv")
+    return [
+        Rule(source + "input_layernorm", to + "input_layernorm"),
+        Rule(source + "attention.query", q, ROWS),
+        Rule(source + "attention.key", k, ROWS),
+        Rule(source + "attention.value", v, ROWS),
+        Rule(source + "attention.query_key_value", (q, k, v), Cut(0, parts=(1, 1, 1)), Fused((1, 1, 1))),
+        Rule(source + "attention.key_value", (k, v), Cut(0, parts=(1, 1)), Fused((1, 1))),
+        Rule(source + "attention.dense", to + "self_attn.o_proj", COLUMNS),
+        Rule(source + "post_attention_layernorm", to + "post_attention_layernorm"),
+        Rule(source + "mlp.dense_h_to_4h", to + "mlp.up_proj", ROWS),
+        Rule(source + "mlp.dense_4h_to_h", to + "mlp.down_proj", COLUMNS),
+    ]
+
+
+def mindspore_norm(source: str, to: str) -> list[Rule]:
+    return [Rule(source + ".gamma", to + ".weight"), Rule(source + ".beta", to + ".bias")]
+
+
+def mindspore_block(source: str, to: str) -> list[Rule]:
+    return [
+        *mindspore_norm(source + "layernorm1", to + "input_layernorm"),
+        Rule(source + "attention.dense1", to + "self_attn.q_proj"),
+        Rule(source + "attention.dense2", to + "self_attn.k_proj"),
+        Rule(source + "attention.dense3", to + "self_attn.v_proj"),
+        Rule(source + "attention.projection", to + "self_attn.o_proj", layout=Transposed()),
+        *mindspore_norm(source + "layernorm2", to + "post_attention_layernorm"),
+        Rule(source + "output.mapping", to + "mlp.up_proj", layout=Transposed()),
+        Rule(source + "output.projection", to + "mlp.down_proj", layout=Transposed()),
+    ]
+
+
+def head_counts(facts: Facts) -> list[int]:
+    width = facts["hidden_size"]
+    sizes = range(32, 257, 8) if width >= 256 else range(2, width + 1)
+    return [width // size for size in sizes if width % size == 0]
+
+
+def known_heads(facts: Facts) -> int | None:
+    return facts.settings.get("num_attention_heads", RELEASED_HEADS if facts["hidden_size"] == RELEASED_WIDTH else None)
+
+
+def config(words: str, positions: str, layer: str) -> dict[str, Any]:
+    return {
+        "vocab_size": Rows(words),
+        "hidden_size": Rows(words, axis=1),
+        "max_position_embeddings": Rows(positions),
+        "num_hidden_layers": Derived(lambda facts: facts.count(layer + "{rest}") + 1, "the layers, with the top one"),
+        "num_attention_heads": Choice(head_counts, "the files do not record the number of heads", known_heads),
+        "layer_norm_eps": Assumed(lambda facts: facts.settings.get("layernorm_epsilon", 1e-5), "the released model's"),
+        "tie_word_embeddings": True,
+    }
+
+
+SHARED: dict[str, Any] = {
+    "architecture": "CodeGeeXForCausalLM",
+    "code": "model_maps.codegeex.modeling_codegeex",
+    "tokens": lambda facts: TOKENS,
+}
+
+CODEGEEX = Dialect(
+    "codegeex",
+    Rule("embedding.word_embeddings", "model.embed_tokens", ROWS),
+    Rule("embedding.position_embeddings", "model.embed_positions"),
+    Rule("topQueryEmbedding.top_query_embeddings", "model.embed_top_queries", ROWS),
+    torch_block("transformer.layers.{n}.", LAYER),
+    Rule("transformer.final_layernorm", "model.norm"),
+    torch_block("transformer.topQueryLayer.", TOP),
+    about="CodeGeeX-13B in its torch layout, fused or not",
+    rank_count=lambda facts: facts.shape("transformer.final_layernorm")[0] // facts.shape("{rest}.attention.query")[0],
+    config=config("embedding.word_embeddings", "embedding.position_embeddings", "transformer.layers.{n}."),
+    **SHARED,
+)
+
+CODEGEEX_MINDSPORE = Dialect(
+    "codegeex-mindspore",
+    Rule("backbone.embedding.word_embedding.embedding_table", "model.embed_tokens.weight"),
+    Rule("backbone.embedding.position_embedding.embedding_table", "model.embed_positions.weight"),
+    Rule("backbone.top_query_embedding.embedding_table", "model.embed_top_queries.weight"),
+    mindspore_block("backbone.blocks.{n}.", LAYER),
+    mindspore_norm("backbone.layernorm", "model.norm"),
+    mindspore_block("backbone.top_query_layer.", TOP),
+    Drop(("{rest}.key_past", "{rest}.value_past"), "a cache of inference"),
+    about="CodeGeeX-13B under its original MindSpore names",
+    config={
+        **config(
+            "{rest}.word_embedding.embedding_table", "{rest}.position_embedding.embedding_table", "backbone.blocks.{n}."
+        ),
+        "norm_after_top_layer": Choice([False, True], "pipeline training moves the last norm", first_is_default=True),
+    },
+    **SHARED,
+)

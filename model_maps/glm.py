@@ -1,0 +1,73 @@
+"""CodeGeeX2 and 4, and other models in ChatGLM's layout, as transformers' own GLM."""
+
+from model_maps import decoder as to
+from porting.rules import Choice, Derived, Dialect, Drop, Facts, Fused, Only, Read, Rule, Tokens
+
+LAYER = "transformer.encoder.layers.{n}."
+GLM_4_VOCABULARY = 151552
+
+
+def ratio(facts: Facts) -> float:
+    return facts.settings.get("rope_ratio") or 1
+
+
+def known_meaning(facts: Facts) -> str | None:
+    if ratio(facts) == 1 or "rope_theta" in facts.given:
+        return "base"
+    if "rope_scaling" in facts.given:
+        return "positions"
+    return "base" if facts["vocab_size"] == GLM_4_VOCABULARY else None
+
+
+def multi_query(facts: Facts) -> bool:
+    return bool(facts.settings.get("multi_query_attention"))
+
+
+def tokens(facts: Facts) -> Tokens:
+    """As added tokens, ChatGLM2's `sop` and `eop` would be cut out of words such as "people"."""
+    appended = () if facts["vocab_size"] == GLM_4_VOCABULARY else ("[MASK]", "[gMASK]", "[sMASK]", "<sop>", "<eop>")
+    return Tokens(appended, {"sop": "<sop>", "eop": "<eop>"}, prefix=("[gMASK]", "<sop>"), pad_with_unknown=True)
+
+
+CHATGLM = Dialect(
+    "chatglm",
+    Rule("transformer.embedding.word_embeddings", to.EMBEDDING),
+    Rule(LAYER + "input_layernorm", to.INPUT_NORM),
+    Rule(LAYER + "self_attention.query_key_value", (to.Q, to.K, to.V), layout=Only(multi_query, Fused(to.qkv), Fused(to.qkv, groups=to.heads))),
+    Rule(LAYER + "self_attention.dense", to.OUT),
+    Rule(LAYER + "post_attention_layernorm", to.MLP_NORM),
+    Rule(LAYER + "mlp.dense_h_to_4h", to.LAYER + "mlp.gate_up_proj"),
+    Rule(LAYER + "mlp.dense_4h_to_h", to.DOWN),
+    Rule("transformer.encoder.final_layernorm", to.NORM),
+    Rule("transformer.output_layer", to.HEAD),
+    Drop("transformer.rotary_pos_emb.inv_freq", "computed from the config"),
+    about="CodeGeeX2, CodeGeeX4 and other models in ChatGLM's layout",
+    architecture="GlmForCausalLM",
+    own_config=lambda config: "padded_vocab_size" in config,
+    tokens=tokens,
+    facts={"rope_ratio_scales": Choice(["positions", "base"], "ChatGLM2 and later releases read rope_ratio differently", known_meaning)},
+    config={
+        "vocab_size": Read("padded_vocab_size"),
+        "hidden_size": Read(),
+        "intermediate_size": Read("ffn_hidden_size"),
+        "num_hidden_layers": Read("num_layers"),
+        "num_attention_heads": Read(),
+        "num_key_value_heads": Derived(lambda f: f.settings["multi_query_group_num"] if multi_query(f) else to.heads(f), "multi_query_group_num"),
+        "head_dim": Read("kv_channels"),
+        "hidden_act": "silu",
+        "attention_bias": Read("add_qkv_bias", False),
+        "rms_norm_eps": Read("layernorm_epsilon", 1e-5),
+        "rope_theta": Derived(lambda f: 1e4 * (ratio(f) if f["rope_ratio_scales"] == "base" else 1), "rope_ratio"),
+        "rope_scaling": Derived(lambda f: to.linear_scaling(ratio(f) if f["rope_ratio_scales"] == "positions" else 1), "rope_ratio"),
+        "partial_rotary_factor": 0.5,
+        "max_position_embeddings": Read("seq_length"),
+        "tie_word_embeddings": False,
+        "eos_token_id": Read(absent=None),
+        "pad_token_id": Read(absent=None),
+    },
+    supported={
+        **dict.fromkeys(("add_bias_linear", "apply_residual_connection_post_layernorm", "pre_seq_len", "quantization_bit"), ()),
+        "rmsnorm": (True,),
+        "post_layer_norm": (True,),
+    },
+)  # fmt: skip

@@ -1,0 +1,145 @@
+"""Llama and Qwen2 as mindformers stores them: Meta's names, but transformers' RoPE order."""
+
+import math
+import re
+from typing import Any
+
+from model_maps import decoder as to
+from porting.rules import (
+    Alternating,
+    Choice,
+    Derived,
+    Dialect,
+    Drop,
+    Facts,
+    Fused,
+    Only,
+    Read,
+    RopePairs,
+    Rule,
+    Unsupported,
+)  # fmt: skip
+
+LAYER = "model.layers.{n}."
+
+
+def release(version: object) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", str(version))[:2]))
+
+
+def recorded_version(facts: Facts) -> str | None:
+    """Which layout 1.4 and 1.5 wrote is unknown, so their number settles nothing."""
+    version = facts.settings.get("mindformers_version")
+    return None if version is None or (1, 4) <= release(version) < (1, 6) else version
+
+
+def interleaves(facts: Facts) -> bool:
+    version = release(facts["mindformers_version"])
+    if not version or (1, 4) <= version < (1, 6):
+        raise Unsupported("mindformers_version", facts["mindformers_version"], "names no layout (use 1.3.2 or 1.6.0)")
+    return version >= (1, 6)
+
+
+def method(facts: Facts) -> str:
+    return str(facts.settings.get("extend_method")).upper()
+
+
+def rope_theta(facts: Facts) -> float:
+    theta = Read("theta", 1e4).resolve("rope_theta", facts).value
+    return float(theta * facts.settings["scaling_factor"] if method(facts) == "NTK" else theta)
+
+
+def rope_scaling(facts: Facts) -> dict[str, Any] | None:
+    factor = facts.settings.get("scaling_factor", 1)
+    match method(facts):
+        case "NONE" | "NTK":
+            return None
+        case "PI":
+            return to.linear_scaling(factor)
+        case "LINEAR":
+            return to.linear_scaling(factor["factor"])
+        case "LLAMA3":
+            return to.llama3_scaling(**factor)
+        case "YARN":
+            growth = 0.1 * math.log(max(factor["factor"], 1))
+            gain = (growth * factor["mscale"] + 1) / (growth * factor["mscale_all_dim"] + 1)
+            kept = {key: float(factor[key]) for key in ("factor", "beta_fast", "beta_slow")}
+            length = factor["original_max_position_embeddings"]
+            return {"rope_type": "yarn", **kept, "attention_factor": gain, "original_max_position_embeddings": length}
+    raise Unsupported("extend_method", method(facts))
+
+
+def has_qkv_bias(facts: Facts) -> bool:
+    return facts.has(*(f"{LAYER}attention.{name}.bias" for name in ("wq", "w_qkv", "w")))
+
+
+def architecture(facts: Facts) -> str:
+    return (
+        "Qwen2ForCausalLM" if has_qkv_bias(facts) and not facts.has(LAYER + "attention.wo.bias") else "LlamaForCausalLM"
+    )
+
+
+def stacks(facts: Facts) -> int:
+    return facts["fused_stacks"]
+
+
+EARLY_ROPE = Only(lambda facts: facts["rope_order"] == "pairs", RopePairs())
+QKV = Only(interleaves, Fused(to.qkv, groups=to.kv_heads), otherwise=Fused(to.qkv, groups=stacks))
+GATE_UP = Only(interleaves, Alternating(), otherwise=Fused((1, 1), groups=stacks))
+
+MINDFORMERS = Dialect(
+    "mindformers",
+    Rule("model.tok_embeddings.embedding_weight", to.EMBEDDING + ".weight"),
+    Rule(LAYER + "attention_norm", to.INPUT_NORM),
+    Rule(LAYER + "attention.wq", to.Q, layout=EARLY_ROPE),
+    Rule(LAYER + "attention.wk", to.K, layout=EARLY_ROPE),
+    Rule(LAYER + "attention.wv", to.V),
+    Rule(LAYER + "attention.w_qkv", (to.Q, to.K, to.V), layout=(QKV, EARLY_ROPE)),
+    Rule(LAYER + "attention.w", (to.Q, to.K, to.V), layout=(Fused(to.qkv), EARLY_ROPE)),
+    Rule(LAYER + "attention.wo", to.OUT),
+    Rule(LAYER + "ffn_norm", to.MLP_NORM),
+    Rule(LAYER + "feed_forward.w1", to.GATE),
+    Rule(LAYER + "feed_forward.w3", to.UP),
+    Rule(LAYER + "feed_forward.w_gate_hidden", (to.GATE, to.UP), layout=GATE_UP),
+    Rule(LAYER + "feed_forward.w2", to.DOWN),
+    Rule("model.norm_out", to.NORM),
+    Rule("lm_head", to.HEAD),
+    Drop(("{rest}.key_past", "{rest}.value_past", "{rest}.key_cache", "{rest}.value_cache"), "a cache of inference"),
+    Drop("{entry}", "an entry that the trainer appended"),
+    about="Llama and Qwen2 from mindformers, fused or not",
+    architecture=Derived(architecture),
+    facts={
+        "mindformers_version": Choice(["1.3.2", "1.6.0"], "the order of the fused rows", known=recorded_version),
+        "fused_stacks": Choice(
+            lambda facts: [facts.settings["ranks_cutting_qkv"], 1],
+            "whether each rank stacked its own q, k and v",
+            known=lambda facts: 1 if facts.settings.get("ranks_cutting_qkv", 1) == 1 else None,
+        ),
+        "rope_order": Choice(
+            ["halves", "pairs"],
+            "the earliest Llama checkpoints have Meta's RoPE order",
+            known=lambda facts: "halves" if has_qkv_bias(facts) or facts.has("{rest}.w_qkv") else None,
+            first_is_default=True,
+        ),
+    },
+    config={
+        "vocab_size": Read(absent=lambda facts: facts.shape("{rest}.embedding_weight")[0]),
+        "hidden_size": Read(absent=lambda facts: facts.shape("model.norm_out")[0]),
+        "intermediate_size": Derived(lambda facts: facts.shape(LAYER + "feed_forward.w2")[1], "the shape of w2"),
+        "num_hidden_layers": Read("num_layers", 32),
+        "num_attention_heads": Read("num_heads", 32),
+        "num_key_value_heads": Read("n_kv_heads", absent=to.heads),
+        "head_dim": to.EVEN_HEADS,
+        "hidden_act": "silu",
+        "attention_bias": Derived(has_qkv_bias, "the tensors", when=to.is_a("Llama")),
+        "rms_norm_eps": Read(absent=1e-5),
+        "rope_theta": Derived(rope_theta, "theta and extend_method"),
+        "rope_scaling": Derived(rope_scaling, "extend_method and scaling_factor"),
+        "max_position_embeddings": Read(("max_position_embedding", "seq_length"), 2048),
+        "tie_word_embeddings": Read(absent=False),
+        "bos_token_id": Read(absent=None),
+        "eos_token_id": Read(absent=None),
+        "pad_token_id": Read(absent=None),
+    },
+    supported={"type": ("LlamaConfig", "Qwen2Config"), "quant_config": (), "quantization_config": ()},
+)

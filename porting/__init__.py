@@ -1,0 +1,23 @@
+"""Turn checkpoints that transformers cannot load into checked transformers models."""
+
+from porting.api import inspect, load, merge, port, push, state_dict, verify
+from porting.errors import BadInput, CheckFailed, EnvironmentFailure, PortError
+from porting.report import Check, Report
+from porting.version import VERSION as __version__
+
+__all__ = [
+    "BadInput",
+    "Check",
+    "CheckFailed",
+    "EnvironmentFailure",
+    "PortError",
+    "Report",
+    "__version__",
+    "inspect",
+    "load",
+    "merge",
+    "port",
+    "push",
+    "state_dict",
+    "verify",
+]

@@ -1,0 +1,90 @@
+"""The Python API. torch and transformers are imported by the first call, not by `import porting`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, Unpack
+
+from porting.errors import EnvironmentFailure, PortError, cause_of, did_you_mean
+from porting.options import CheckOptions, MergeOptions, Options, PathLike, PlanOptions, PortOptions, PushOptions
+from porting.quiet import quiet
+from porting.report import Report
+
+if TYPE_CHECKING:
+    import torch
+    from transformers import PreTrainedModel
+
+
+@contextmanager
+def _call(given: Mapping[str, Any], allowed: Any) -> Iterator[Options]:
+    known = allowed.__optional_keys__
+    if unknown := sorted(given.keys() - known):
+        raise TypeError(f"There is no option {unknown[0]!r} here.{did_you_mean(unknown[0], sorted(known))}")
+    try:
+        with quiet():
+            yield Options(**given)
+    except OSError as error:
+        failure: PortError = EnvironmentFailure(
+            f"{cause_of(error)}. Put that right and run again; finished shards are kept."
+        )
+        raise failure from error
+
+
+def port(source: PathLike, output: PathLike | None = None, **options: Unpack[PortOptions]) -> Report:
+    """Convert `source` into the transformers folder `output`, check it, and push it if `push_to_hub` names a repo.
+
+    Raises CheckFailed, BadInput or EnvironmentFailure. After a failed check, the error's `report` has the details.
+    """
+    with _call(options, PortOptions) as parsed:
+        from porting.jobs.port import port
+
+        return port(source, output, parsed)
+
+
+def inspect(source: PathLike, draft_map: PathLike | None = None, **options: Unpack[PlanOptions]) -> Report:
+    """The plan for `source`. What is wrong with it is in the report's `problems`, and is not raised."""
+    with _call(options, PlanOptions) as parsed:
+        from porting.jobs.inspect import inspect
+
+        return inspect(source, parsed, draft_map)
+
+
+def verify(model: PathLike, source: PathLike | None = None, **options: Unpack[CheckOptions]) -> Report:
+    """Check the transformers folder or repo `model`, against `source` if that is given. Raises CheckFailed."""
+    with _call(options, CheckOptions) as parsed:
+        from porting.jobs.verify import verify
+
+        return verify(model, source, parsed)
+
+
+def merge(source: PathLike, output: PathLike, **options: Unpack[MergeOptions]) -> Report:
+    """Join ranks, apply a delta or LoRA and cast, under the source's own names."""
+    with _call(options, MergeOptions) as parsed:
+        from porting.jobs.merge import merge
+
+        return merge(source, output, parsed)
+
+
+def push(model: PathLike, repo: str, **options: Unpack[PushOptions]) -> Report:
+    """Send the finished folder `model` to the Hub in one commit. A new repo is private unless `private=False`."""
+    with _call(options, PushOptions) as parsed:
+        from porting.jobs.push import push
+
+        return push(model, repo, parsed)
+
+
+def load(source: PathLike, **options: Unpack[PlanOptions]) -> PreTrainedModel:
+    """The transformers model, in memory. Every tensor is accounted for and scanned, but no logits are compared."""
+    with _call(options, PlanOptions) as parsed:
+        from porting.jobs.load import load
+
+        return load(source, parsed)
+
+
+def state_dict(source: PathLike, **options: Unpack[PlanOptions]) -> Mapping[str, torch.Tensor]:
+    """The tensors that `port` would write, under the same names. Each is read when it is asked for."""
+    with _call(options, PlanOptions) as parsed:
+        from porting.jobs.load import state_dict
+
+        return state_dict(source, parsed)

@@ -1,0 +1,1 @@
+"""The checks: loading, logits parity and its diagnosis, text and tokenizer."""

@@ -1,0 +1,38 @@
+"""The error by layer, as a picture."""
+
+import importlib.util
+from pathlib import Path
+
+from porting.checks.parity import LAYER_TOLERANCE
+from porting.errors import BadInput, EnvironmentFailure
+from porting.options import PathLike
+from porting.report import Check
+
+
+def check_can_plot(path: PathLike) -> None:
+    if not importlib.util.find_spec("matplotlib"):
+        raise EnvironmentFailure("--plot needs the package matplotlib: pip install matplotlib")
+    if Path(path).suffix.lower() not in (".png", ".svg", ".pdf") or not Path(path).absolute().parent.is_dir():
+        raise BadInput(f"--plot {path}: name a .png, .svg or .pdf file in a folder that exists.")
+
+
+def plot(checks: list[Check], path: PathLike) -> bool:
+    """False if no check could see the layers."""
+    from matplotlib.figure import Figure
+
+    layered = [check for check in checks if check.layers]
+    if not layered:
+        return False
+    check = min(layered, key=lambda check: check.status != "failed")
+    axes = Figure(figsize=(8, 4), layout="constrained").subplots()
+    for kind in ("attention", "mlp"):
+        errors = [max(error, 1e-9) for label, error in check.layers.items() if label.endswith(kind)]
+        axes.semilogy(errors, marker="o", markersize=4, label=kind)
+    axes.axhline(LAYER_TOLERANCE, color="grey", linestyle="--", label="above this is not noise")
+    axes.xaxis.get_major_locator().set_params(integer=True)
+    axes.set(
+        xlabel="layer", ylabel="relative error of the sublayer's output", title=f"{check.name} check: {check.status}"
+    )
+    axes.legend()
+    axes.figure.savefig(path)
+    return True

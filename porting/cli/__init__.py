@@ -1,0 +1,22 @@
+"""The command line: the only part that prints or exits."""
+
+from __future__ import annotations
+
+import gc
+import os
+import signal
+import sys
+from typing import NoReturn
+
+
+def main(may_be_launched: bool = False) -> NoReturn:
+    """Only `python -m porting` joins a launcher's processes, since a training job's children inherit its variables."""
+    # Importing torch and transformers makes a million objects. Collecting them, and tearing them down, takes a second.
+    gc.set_threshold(2_000_000)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    from porting.cli.commands import run
+
+    status = run(sys.argv[1:], launched=may_be_launched and int(os.environ.get("WORLD_SIZE", "1")) > 1)
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)

@@ -1,0 +1,139 @@
+"""A folder of input files, on this machine or in a Hub repo, and the text files in it."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import yaml
+
+from porting import limits
+from porting.errors import BadInput, cause_of, damaged
+from porting.tensors import File
+
+
+class _Yaml(yaml.SafeLoader):
+    """PyYAML follows YAML 1.1, in which `1e-5` is a string."""
+
+
+_Yaml.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+\.?\d*[eE][-+]?\d+$"), list("-+0123456789")
+)
+
+
+def parse_yaml(text: str) -> Any:
+    return yaml.load(text, _Yaml)
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    def __truediv__(self, name: str) -> Folder:
+        return Folder(self.path / name)
+
+    @property
+    def parent(self) -> Folder:
+        return Folder(Path(os.path.abspath(self.path)).parent)
+
+    @property
+    def name(self) -> str:
+        return Path(os.path.abspath(self.path)).name
+
+    @cached_property
+    def _listing(self) -> dict[str, bool]:
+        """Each entry's name, and whether it is a folder."""
+        try:
+            return {entry.name: entry.is_dir() for entry in os.scandir(self.path)}
+        except (FileNotFoundError, NotADirectoryError):
+            return {}
+
+    def _fetch(self, names: list[str]) -> list[Path]:
+        return [self.path / name for name in names]
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._listing
+
+    def _matching(self, pattern: str, folders: bool) -> list[re.Match[str]]:
+        names = sorted(name for name, is_folder in self._listing.items() if is_folder == folders)
+        # macOS leaves a ._name beside each file that it copies to another filesystem.
+        return [found for name in names if not name.startswith("._") and (found := re.fullmatch(pattern, name))]
+
+    def files_like(self, pattern: str) -> list[re.Match[str]]:
+        return self._matching(pattern, folders=False)
+
+    def folders_like(self, pattern: str) -> list[re.Match[str]]:
+        return self._matching(pattern, folders=True)
+
+    def files(self, names: Iterable[str]) -> list[File]:
+        return [File.at(path) for path in self._fetch(list(names))]
+
+    def file(self, name: str) -> File:
+        return self.files([name])[0]
+
+    def confined(self, name: str) -> str:
+        """A name that the checkpoint itself gave, once it is known not to lead to other people's files."""
+        parts = PurePosixPath(name).parts
+        leaves = not parts or "\0" in name or name.startswith("/") or ".." in parts
+        if not leaves:
+            home, path = Path(os.path.realpath(self.path)), self.path / name
+            target = Path(os.path.realpath(path))
+            # A link may go to the Hub cache's blobs, or to a file of the same name, as `cp -s` makes.
+            linked = "blobs" in target.parts[-3:-1] or target.name == path.name
+            stays = Path(os.path.realpath(path.parent)).is_relative_to(home)
+            leaves = not (stays and (linked or target.is_relative_to(home)))
+        if leaves:
+            raise BadInput(f"{self}: {name!r} leads out of this folder. Put the file itself into the folder.")
+        return name
+
+    def text(self, name: str, limit: int = limits.HEADER_BYTES) -> str:
+        file = self.file(name)
+        if file.size > limit:
+            raise BadInput(f"{file.path}: it is over the limit of {limit:,} bytes for a file of its kind.")
+        try:
+            text = file.path.read_text(encoding="utf-8-sig")
+        except UnicodeError as error:
+            raise BadInput(f"{file.path}: it is not UTF-8 text. Save it as UTF-8.") from error
+        if text.startswith("version https://git-lfs"):
+            raise BadInput(f"{file.path}: this is a Git LFS pointer, not the file. Run `git lfs pull`.")
+        return text
+
+    def settings(self, name: str) -> dict[str, Any]:
+        """A JSON or YAML file that holds a mapping."""
+        is_yaml = name.endswith((".yaml", ".yml"))
+        text = self.text(name, limits.YAML_BYTES if is_yaml else limits.HEADER_BYTES)
+        try:
+            values = parse_yaml(text) if is_yaml else json.loads(text)
+        except (ValueError, RecursionError, yaml.YAMLError) as error:
+            kind = "YAML" if is_yaml else "JSON"
+            raise BadInput(f"{self}/{name}: it is not valid {kind} ({cause_of(error)}). Correct it.") from error
+        if not isinstance(values, dict):
+            raise damaged(f"{self}/{name}", "it does not hold a mapping of settings")
+        return values
+
+
+@dataclass(frozen=True)
+class Location:
+    """What a path or a repo id points at. `label` is safe to publish."""
+
+    folder: Folder
+    file: str | None = None
+    label: str = ""
+    repo: str | None = None
+    revision: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.folder}/{self.file}" if self.file else str(self.folder)
+
+
+def first_with(folders: Iterable[Folder], name: str) -> Folder | None:
+    return next((folder for folder in folders if name in folder), None)

@@ -1,0 +1,1 @@
+"""The Hugging Face Hub: downloads, the model card and the push."""

@@ -1,0 +1,123 @@
+"""A path or a repo id as a folder. A repo's files are fetched when they are asked for, all at one commit."""
+
+from __future__ import annotations
+
+import os
+import re
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path, PurePosixPath
+
+from huggingface_hub import HfApi, constants, hf_hub_download, snapshot_download
+from huggingface_hub.errors import LocalEntryNotFoundError, RepositoryNotFoundError, RevisionNotFoundError
+
+from porting.errors import BadInput, EnvironmentFailure, did_you_mean
+from porting.folders import Folder, Location
+from porting.hub.retry import retried, without_progress_bars
+from porting.options import PathLike, Progress
+
+REPO_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(\S+))?", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    repo: str
+    commit: str
+    sizes: dict[str, int]
+    progress: Progress | None
+
+
+class HubFolder(Folder):
+    def __init__(self, snapshot: Snapshot, inside: PurePosixPath) -> None:
+        cache = Path(constants.HF_HUB_CACHE, "models--" + snapshot.repo.replace("/", "--"), "snapshots")
+        super().__init__(cache / snapshot.commit / inside)
+        self.snapshot, self.inside = snapshot, inside
+
+    def __str__(self) -> str:
+        return str(self.snapshot.repo / self.inside)
+
+    def __truediv__(self, name: str) -> Folder:
+        return HubFolder(self.snapshot, self.inside / name)
+
+    @property
+    def parent(self) -> Folder:
+        return HubFolder(self.snapshot, self.inside.parent) if self.inside.parts else Folder(Path(os.devnull))
+
+    @cached_property
+    def _listing(self) -> dict[str, bool]:
+        prefix = "".join(f"{part}/" for part in self.inside.parts)
+        below = [name.removeprefix(prefix).partition("/") for name in self.snapshot.sizes if name.startswith(prefix)]
+        return {name: bool(rest) for name, _, rest in below}
+
+    def _fetch(self, names: list[str]) -> list[Path]:
+        snapshot = self.snapshot
+        inside = [str(self.inside / name) for name in names]
+        wanted = [
+            name for name, short in zip(inside, names) if name in snapshot.sizes and not (self.path / short).exists()
+        ]
+
+        def download(name: str) -> int:
+            what = f"Downloading {snapshot.repo}/{name}"
+            retried(what, lambda: hf_hub_download(snapshot.repo, name, revision=snapshot.commit))
+            return snapshot.sizes[name]
+
+        done, total = 0, sum(snapshot.sizes[name] for name in wanted)
+        with without_progress_bars(), ThreadPoolExecutor(8) as pool:
+            for size in pool.map(download, wanted):
+                done += size
+                if snapshot.progress:
+                    snapshot.progress("Downloading", done, total)
+        return super()._fetch(names)
+
+
+def _repo_folder(repo: str, revision: str | None, progress: Progress | None) -> tuple[Folder, str]:
+    if constants.HF_HUB_OFFLINE:
+        try:
+            path = Path(snapshot_download(repo, revision=revision, local_files_only=True))
+        except LocalEntryNotFoundError as error:
+            raise EnvironmentFailure(
+                f"{repo} is no path, and is not in the cache while HF_HUB_OFFLINE is set."
+            ) from error
+        return Folder(path), path.name
+
+    def look() -> Snapshot:
+        try:
+            info = HfApi().model_info(repo, revision=revision, files_metadata=True)
+        except RevisionNotFoundError as error:
+            raise BadInput(f"{repo} has no revision {revision}. Check --revision.") from error
+        except RepositoryNotFoundError as error:
+            raise BadInput(
+                f"{repo} is neither a path nor a Hub repo that you can see. Check the name; for a private or gated "
+                "repo, log in with `hf auth login`."
+            ) from error
+        return Snapshot(repo, str(info.sha), {file.rfilename: file.size or 0 for file in info.siblings or ()}, progress)
+
+    snapshot = retried(f"{repo} is no path here, and looking it up on the Hub", look)
+    return HubFolder(snapshot, PurePosixPath()), snapshot.commit
+
+
+def locate(
+    given: PathLike, revision: str | None = None, subfolder: str | None = None, progress: Progress | None = None
+) -> Location:
+    """A path wins over a repo of the same name. `owner/name@revision` pins any repo."""
+    path, repo = Path(given).expanduser(), REPO_ID.fullmatch(os.fspath(given))
+    if path.exists():
+        if revision:
+            raise BadInput(f"--revision is for a Hub repo, and {path} is a path. To choose a step, use --tag.")
+        label = Path(os.path.abspath(path)).name
+        location = (
+            Location(Folder(path), None, label) if path.is_dir() else Location(Folder(path.parent), path.name, label)
+        )
+    elif repo and isinstance(given, str) and not path.parent.exists():
+        folder, commit = _repo_folder(repo[1], revision or repo[2], progress)
+        location = Location(folder, None, repo[1], repo[1], commit)
+    else:
+        siblings = [str(path.with_name(entry.name)) for entry in path.parent.iterdir()] if path.parent.is_dir() else []
+        raise BadInput(f"{path} does not exist, and is no Hub repo id (owner/name).{did_you_mean(str(path), siblings)}")
+    if not subfolder:
+        return location
+    inner = location.folder / location.folder.confined(subfolder)
+    if inner.name not in inner.parent:
+        raise BadInput(f"{location} has no subfolder {subfolder}.")
+    return Location(inner, None, location.label, location.repo, location.revision)

@@ -1,0 +1,78 @@
+"""The steps that several commands share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+
+from porting.errors import CheckFailed, EnvironmentFailure
+from porting.inputs import Inputs
+from porting.options import Options
+from porting.report import Check, Report
+from porting.tensors import LazyTensor, single_threaded
+from porting.writer.shards import lay_out, write_shard
+from porting.writer.staging import Staging
+from porting.writer.team import Team
+
+SCANNED = Check("values", "passed", "no NaN or infinity in any tensor")
+
+
+@contextmanager
+def checksums_beside(inputs: Inputs) -> Iterator[Callable[[], list[Check]]]:
+    """Verifies the sources' own checksums while other work reads the same pages. Call the result to wait for them."""
+    pending = [check for saved in inputs.saved for check in saved.checksums] if inputs.options.verify else []
+    pool = ThreadPoolExecutor(inputs.options.threads)
+    running: list[Future[None]] = [pool.submit(check) for check in pending]
+
+    def wait() -> list[Check]:
+        for future in running:
+            future.result()
+        return [Check("source", "passed", "its files agree with the checksums and copies that they carry")] * bool(
+            running
+        )
+
+    try:
+        yield wait
+    except CheckFailed:
+        wait()  # damage that a checksum can name is the first cause
+        raise
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def write_weights(tensors: Mapping[str, LazyTensor], staging: Staging, options: Options, team: Team) -> int:
+    """Returns the number of shards that an earlier run had finished."""
+    shards, index = lay_out(tensors, options.shard_bytes)
+    digests = [shard.digest for shard in shards]
+    to_do = [shard.name for shard in staging.prepare(shards, options.verify)] if team.rank == 0 else []
+    to_do, agreed = team.share((to_do, digests))
+    if agreed != digests:
+        raise EnvironmentFailure(
+            "The processes see different files or options. Give all the same paths on a shared filesystem."
+        )
+    unfinished = [shard for shard in shards if shard.name in set(to_do)]
+
+    def write_own(advance: Callable[[int], None]) -> None:
+        for shard in unfinished[team.rank :: team.size]:
+            write_shard(shard, staging.folder, options.threads, options.verify, advance)
+            staging.finish(shard, options.verify)
+        if team.rank:
+            staging.wait_for_disk()
+
+    total = sum(shard.size - len(shard.header) for shard in unfinished)
+    with single_threaded():
+        team.work(write_own, lambda done: options.tell("Writing", done, total))
+    if team.rank == 0:
+        staging.add_files(index)
+    return len(shards) - len(unfinished)
+
+
+def raise_if_failed(report: Report, afterword: str = "") -> None:
+    if not report.ok:
+        failed = [
+            f"The {check.name} check failed: {check.detail}" for check in report.checks if check.status == "failed"
+        ]
+        error = CheckFailed("\n".join([*failed, *[afterword] * bool(afterword)]))
+        error.report = report
+        raise error

@@ -1,0 +1,67 @@
+"""Check a transformers folder, alone or against its source."""
+
+from dataclasses import replace
+
+from porting.checks.arithmetic import Arithmetic
+from porting.checks.bench import Bench
+from porting.checks.evidence import settle
+from porting.checks.folder import FolderChecks
+from porting.checks.plot import check_can_plot, plot
+from porting.errors import BadInput, CheckFailed
+from porting.inputs import open_inputs
+from porting.jobs.common import SCANNED, checksums_beside, raise_if_failed
+from porting.options import Options, PathLike
+from porting.plan import Plan, Planner
+from porting.report import Check, Report
+from porting.tensors import blocks
+from porting.writer.shards import BlockReader
+
+OF_A_SOURCE = ("tag", "config", "delta", "lora", "map", "set", "drop", "dtype", "tokenizer", "vision_tower")
+
+
+def _scan(plan: Plan, options: Options) -> Check:
+    read, done, total = BlockReader(scan=True), 0, sum(planned.exact.nbytes for planned in plan.tensors.values())
+    try:
+        for name, planned in plan.tensors.items():
+            for block in blocks(planned.exact):
+                done += len(read(name, planned.exact, *block))
+                options.tell("Scanning", done, total)
+    except CheckFailed as error:
+        return Check("values", "failed", str(error))
+    return SCANNED
+
+
+def verify(model: PathLike, source: PathLike | None, options: Options) -> Report:
+    if not source and (idle := [name for name in OF_A_SOURCE if getattr(options, name)]):
+        raise BadInput(f"--{idle[0].replace('_', '-')} describes a source. Give that with --source.")
+    if options.plot:
+        check_can_plot(options.plot)
+    inputs = own = open_inputs(
+        model, Options(progress=options.progress, trust_remote_code=options.trust_remote_code) if source else options
+    )
+    planner = Planner(own)
+    plan = planner.plan()
+    if plan.checkpoint.dialect or plan.checkpoint.saved.framework != "plain" or not plan.target:
+        raise BadInput(
+            *plan.problems, f"{model} is no transformers folder. Convert it with `port-model SOURCE OUTPUT`."
+        )
+    report = plan.describe(Report(inputs=own.described))
+    if problems := report.problems:
+        report.checks, report.problems = [Check("load", "failed", " ".join(problems))], []
+        raise_if_failed(report)
+    report.checks = [_scan(plan, options)]
+    if source:
+        inputs = open_inputs(source, options)
+        planner = Planner(inputs)
+    with Arithmetic.open(options) as arithmetic, checksums_beside(inputs) as checksums:
+        bench = Bench.set_up(inputs, arithmetic)
+        if source:
+            own_tokenizer, plan = plan.tokenizer, settle(planner, bench)
+            plan.tokenizer = own_tokenizer and (plan.tokenizer or own_tokenizer)
+        report.checks += FolderChecks(own.base.saved.files[0].path.parent, planner, plan, bench, bool(source)).run()
+        report.checks += checksums()
+    report.inputs = [replace(own.described[0], role="model"), *inputs.described[0 if source else 1 :]]
+    if options.plot and not plot(report.checks, options.plot):
+        report.notes.append("No plot was drawn: no check could see the layers.")
+    raise_if_failed(report)
+    return report

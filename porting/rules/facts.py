@@ -1,0 +1,167 @@
+"""The values that a map works out about a checkpoint, each with where it came from."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+from porting.errors import MALFORMED, BadInput, cause_of, some
+from porting.report import Origin, Value
+from porting.rules.names import compiled
+
+Condition = Callable[["Facts"], Any]
+NOTHING: Any = object()
+
+
+class Unsupported(BadInput):
+    """Raised by a map for a setting that transformers cannot express."""
+
+    def __init__(self, key: str, value: object, why: str = "has no counterpart in transformers") -> None:
+        super().__init__(f"The source sets {key} to {value!r:.80}, which {why}, so it cannot be converted exactly.")
+
+
+class Unknown(BadInput):
+    def __init__(self, key: str, why: str) -> None:
+        super().__init__(f"{key} is unknown: {why}. Give it with --set {key}=VALUE, or give --config.")
+
+
+@dataclass
+class Facts:
+    """`facts[key]` is what the user gave, or else what the map's tables make of the settings and the shapes."""
+
+    table: Mapping[str, Any]
+    shapes: Mapping[str, tuple[int, ...]]
+    """Under the source's names. While ranks are being joined, these are the shapes on one rank."""
+    recorded: Mapping[str, Any] | None = None
+    given: Mapping[str, Value] = field(default_factory=dict)
+    framework: str = ""
+    vocabulary: Mapping[str, int] = field(default_factory=dict)
+    """The tokenizer's, if there is one."""
+    values: dict[str, Value] = field(default_factory=dict)
+    open: dict[str, Choice] = field(default_factory=dict)
+
+    @property
+    def settings(self) -> Mapping[str, Any]:
+        return self.recorded or {}
+
+    def __getitem__(self, key: str) -> Any:
+        if key not in self.values:
+            self.values[key] = self.given[key] if key in self.given else self.work_out(key)
+        return self.values[key].value
+
+    def work_out(self, key: str) -> Value:
+        """What the source says, whatever the user gave for this key."""
+        if key not in self.table:
+            raise Unknown(key, "the map does not derive it")
+        entry = self.table[key]
+        try:
+            return (
+                entry.resolve(key, self) if isinstance(entry, Entry) else Value(entry, "derived", "fixed by the format")
+            )
+        except MALFORMED as error:
+            raise Unknown(key, f"the settings and shapes do not give it ({cause_of(error)})") from error
+
+    def applies(self, key: str) -> bool:
+        when = getattr(self.table[key], "when", None)
+        return when is None or bool(when(self))
+
+    def names(self, *patterns: str) -> list[str]:
+        return [name for name in self.shapes if any(compiled(pattern).fullmatch(name) for pattern in patterns)]
+
+    def has(self, *patterns: str) -> bool:
+        return any(compiled(pattern).fullmatch(name) for pattern in patterns for name in self.shapes)
+
+    def shape(self, *patterns: str) -> tuple[int, ...]:
+        """The shape of the first tensor that matches."""
+        for pattern in patterns:
+            if name := next(filter(compiled(pattern).fullmatch, self.shapes), None):
+                return self.shapes[name]
+        raise BadInput(f"The source has no tensor {patterns[0]}. Check that the checkpoint is whole.")
+
+    def count(self, *patterns: str) -> int:
+        """One more than the highest `{n}` among the tensors that match."""
+        matches = (compiled(pattern).fullmatch(name) for pattern in patterns for name in self.shapes)
+        return max((int(found["n"]) + 1 for found in matches if found), default=0)
+
+
+def evaluated(value: Any, facts: Facts) -> Any:
+    return value(facts) if callable(value) else value
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A row of a config table. With `when`, it applies only to some checkpoints."""
+
+    _: KW_ONLY
+    when: Condition | None = None
+
+    def resolve(self, key: str, facts: Facts) -> Value:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Read(Entry):
+    """A recorded setting: by default the one with the row's own key. `absent` is the source framework's default."""
+
+    keys: str | tuple[str, ...] = ()
+    absent: Any = NOTHING
+    convert: Callable[[Any], Any] = lambda value: value
+
+    def resolve(self, key: str, facts: Facts) -> Value:
+        keys = (self.keys,) if isinstance(self.keys, str) else self.keys or (key,)
+        for spelling in keys:
+            if facts.settings.get(spelling) is not None:
+                return Value(self.convert(facts.settings[spelling]), "read", spelling)
+        if facts.recorded is None and self.absent is not None and not callable(self.absent):
+            raise Unknown(key, "no file with the model's settings was found")
+        if self.absent is NOTHING:
+            raise Unknown(key, f"the source does not record {some(keys)}")
+        return Value(evaluated(self.absent, facts), "derived", f"what the source means when {keys[0]} is absent")
+
+
+@dataclass(frozen=True)
+class Derived(Entry):
+    """A function of the facts."""
+
+    value: Any
+    how: str = ""
+    origin: Origin = "derived"
+
+    def resolve(self, key: str, facts: Facts) -> Value:
+        return Value(evaluated(self.value, facts), self.origin, self.how)
+
+
+@dataclass(frozen=True)
+class Assumed(Derived):
+    """A value that the files cannot tell. The summary shows it."""
+
+    origin: Origin = "assumed"
+
+
+@dataclass(frozen=True)
+class Rows(Entry):
+    """The length of an axis of a source tensor."""
+
+    name: str
+    axis: int = 0
+
+    def resolve(self, key: str, facts: Facts) -> Value:
+        return Value(facts.shape(self.name)[self.axis], "derived", f"the shape of {self.name}")
+
+
+@dataclass(frozen=True)
+class Choice(Entry):
+    """A point that only the weights' values can settle, unless `known` gives an answer other than None."""
+
+    candidates: Sequence[Any] | Callable[[Facts], Sequence[Any]]
+    about: str
+    known: Condition = lambda facts: None
+    first_is_default: bool = False
+
+    def resolve(self, key: str, facts: Facts) -> Value:
+        if (known := self.known(facts)) is not None:
+            return Value(known, "derived", self.about)
+        candidates = list(evaluated(self.candidates, facts))
+        facts.open[key] = Choice(candidates, self.about, first_is_default=self.first_is_default)
+        return Value(candidates[0], "assumed", self.about)

@@ -1,0 +1,47 @@
+"""How a tensor is spread over tensor-parallel ranks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from porting.rules.facts import Facts, evaluated
+from porting.tensors import Agreed, LazyTensor, join
+
+Pieces = Sequence[tuple[str, LazyTensor]]
+
+
+@dataclass(frozen=True)
+class Cut:
+    axis: int | None
+    """None: every rank holds a copy."""
+    parts: Sequence[int] | Callable[[Facts], Sequence[int]] = (1,)
+    """Each rank holds its share of several parts, stacked in these proportions."""
+    whole: Callable[[Facts], int] | None = None
+    """The full length. If the ranks add up to more, neighbours hold copies."""
+    whole_bias: bool = False
+    some_ranks: bool = False
+    """An expert may lie on fewer ranks than there are."""
+
+    def joined(self, pieces: Pieces, facts: Facts) -> LazyTensor:
+        first = pieces[0][1]
+        if self.axis is None or (self.whole_bias and first.ndim == 1):
+            return Agreed.among(pieces)
+        if any(piece.shape != first.shape for _, piece in pieces):
+            raise ValueError("its pieces differ in shape: " + ", ".join(f"{list(t.shape)}" for _, t in pieces[:8]))
+        repeats = max(1, first.shape[self.axis] * len(pieces) // self.whole(facts)) if self.whole else 1
+        distinct = [Agreed.among(pieces[at : at + repeats]) for at in range(0, len(pieces), repeats)]
+        sizes = shares(first.shape[self.axis], evaluated(self.parts, facts))
+        by_part = zip(*(piece.split(sizes, self.axis) for piece in distinct))
+        return join([piece for part in by_part for piece in part], self.axis)
+
+
+def shares(length: int, proportions: Sequence[int]) -> list[int]:
+    if any(length * part % sum(proportions) for part in proportions):
+        raise ValueError(f"{length} rows cannot be shared out as {' : '.join(map(str, proportions))}")
+    return [length * part // sum(proportions) for part in proportions]
+
+
+COPIES = Cut(None)
+ROWS = Cut(0)
+COLUMNS = Cut(1, whole_bias=True)

@@ -1,0 +1,116 @@
+"""What a source is asked, and what it answers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from porting import limits
+from porting.errors import BadInput, some
+from porting.folders import Folder, first_with
+from porting.tensors import File, LazyTensor
+
+Tensors = dict[str, LazyTensor]
+
+
+@dataclass(frozen=True)
+class Request:
+    folder: Folder
+    file: str | None
+    beside: list[Folder]
+    """Where side files may lie, nearest first."""
+    tag: str | None = None
+    """Set only when no step folder has that name."""
+    config: dict[str, Any] | None = None
+    """The content of --config."""
+    wants_adapter: bool = False
+
+    def points_at(self, pattern: str) -> bool:
+        """Whether the folder has such files, and the user did not name another. One rank stands for all."""
+        names = [found[0] for found in self.folder.files_like(pattern)]
+        return bool(names) if self.file is None else self.file in names
+
+    def settings(self, name: str) -> dict[str, Any] | None:
+        folder = first_with(self.beside, name)
+        return folder.settings(name) if folder else None
+
+
+@dataclass
+class Rank:
+    label: str
+    tensors: Tensors
+
+
+@dataclass
+class Saved:
+    """A checkpoint as its framework left it. Several ranks remain only where the files do not say how to join them."""
+
+    framework: str
+    description: str
+    ranks: list[Rank]
+    files: list[File]
+    settings: dict[str, Any] | None = None
+    """What the framework recorded, under its own keys."""
+    took_config: bool = False
+    """--config was in the framework's own terms, and became the settings."""
+    rank_file: Callable[[int], str] = "rank {}".format
+    dropped: dict[str, str] = field(default_factory=dict)
+    hollow: list[str] = field(default_factory=list)
+    """Parameters that are named, but whose values were not saved."""
+    frozen: set[str] = field(default_factory=set)
+    nesting: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    checksums: list[Callable[[], None]] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    beside: list[Folder] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Source:
+    """A module of this package becomes a source by naming one of these SOURCE."""
+
+    name: str
+    about: str
+    entries: str
+    """A pattern for the names that give away a folder of this kind."""
+    read: Callable[[Request], Saved | None]
+    """None if the content belongs to another source."""
+    order: int = 0
+    """Lower is asked first."""
+    takes_tag: bool = False
+    """Steps are files, not folders, so the source chooses among them."""
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def require_all(folder: Folder, wanted: Iterable[str], present: Collection[str]) -> list[str]:
+    names = []
+    for name in wanted:
+        names.append(name)
+        if len(names) > limits.RANKS:
+            raise BadInput(f"{folder}: it claims more than the limit of {limits.RANKS:,} ranks.")
+    if missing := [name for name in names if name not in present]:
+        raise BadInput(f"{folder}: a rank is missing: {some(missing)}. Copy the files of all ranks into place.")
+    if extra := sorted(set(present) - set(names)):
+        raise BadInput(f"{folder}: {some(extra)} cannot belong to this save. Move files of other runs away.")
+    return names
+
+
+def numbered_files(folder: Folder, pattern: str, name: Callable[[int], str], count: int = 0) -> list[File]:
+    """The files of ranks 0 to N - 1 in the order of their numbers. The pattern's first group is the number."""
+    found = {match[0]: int(match[1]) for match in folder.files_like(pattern)}
+    count = count or max(found.values()) + 1
+    return folder.files(require_all(folder, map(name, range(count)), found))
+
+
+def require_same(what: str, values: Iterable[tuple[object, Any]]) -> None:
+    """`values` pairs each file with something that all files of one save have in common."""
+    (first, expected), *others = values
+    for file, value in others:
+        if value != expected:
+            raise BadInput(
+                f"{file}: its {what} ({value!s:.60}) differs from that of {first} ({expected!s:.60}). "
+                "They come from different steps or runs: use the files of one save."
+            )

@@ -1,0 +1,158 @@
+"""Megatron-LM and Megatron-Core, in the formats `torch` and `torch_dist`.
+
+Both come out with global layer and expert numbers, and one tensor for each expert.
+"""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from porting import limits
+from porting.containers.torch_file import read_torch
+from porting.errors import BadInput, reading
+from porting.folders import Folder
+from porting.sources.base import Rank, Request, Saved, Source, Tensors, counted, require_all, require_same
+from porting.sources.fsdp import open_distributed
+from porting.sources.state import leaves, plain, training_args
+from porting.tensors import Agreed, LazyTensor, join
+
+RANK = r"mp_rank_\d+(_\d+){0,2}"
+FILE = "model_optim_rng.pt"
+LAYER = re.compile(r"((?:decoder|language_model\.encoder)\.layers\.)(\d+)(\..+)")
+EXPERT = re.compile(r"(.+\.local_experts\.)(\d+)(\..+)")
+
+
+def _args(state: Any, file: object) -> dict[str, Any]:
+    if (args := training_args(state)) is None:
+        raise BadInput(f"{file}: it records no `args`, so the model's settings are unknown. Save with Megatron-LM.")
+    if state.get("checkpoint_version", 0) < 2:
+        raise BadInput(f"{file}: before checkpoint_version 2, qkv had another order. Save it with a later Megatron-LM.")
+    return args
+
+
+def _by_expert(name: str, tensor: LazyTensor, args: dict[str, Any]) -> Iterator[tuple[str, LazyTensor]]:
+    """Take apart the ways in which a rank's experts are grouped."""
+    if engine := re.fullmatch(r"(.+\.experts)\.(linear_fc[12]\.(?:weight|bias))(\d+)", name):
+        yield f"{engine[1]}.local_experts.{engine[3]}.{engine[2]}", tensor
+    elif grouped := re.fullmatch(r"(.+\.experts)\.weight([12])", name):
+        count, hidden = args["num_experts"] // (args.get("expert_model_parallel_size") or 1), args["hidden_size"]
+        stack = tensor.reshape((count, hidden, -1) if grouped[2] == "1" else (count, -1, hidden))
+        for expert in range(count):
+            yield f"{grouped[1]}.local_experts.{expert}.linear_fc{grouped[2]}.weight", stack.select(expert).transpose()
+    else:
+        yield name, tensor
+
+
+def _chunks(state: dict[str, Any], args: dict[str, Any], file: object) -> list[Tensors]:
+    keys = ["model"] if "model" in state else [f"model{n}" for n in range(len(state)) if f"model{n}" in state]
+    named = [{".".join(path): t for path, t in leaves(state[key], file).items()} for key in keys]
+    return [
+        dict(pair for name, t in chunk.items() for pair in _by_expert(name, plain(t, name, file), args))
+        for chunk in named
+    ]
+
+
+def _renumbered(name: str, pattern: re.Pattern[str], first: int) -> str:
+    found = pattern.fullmatch(name)
+    return f"{found[1]}{int(found[2]) + first}{found[3]}" if found else name
+
+
+def _rank_folders(folder: Folder) -> Saved:
+    present = [found[0] for found in folder.folders_like(RANK)]
+    example = (folder / present[0]).file(FILE)
+    args = _args(read_torch(example), example.path)
+    tp, pp, ep = (args.get(f"{kind}_model_parallel_size") or 1 for kind in ("tensor", "pipeline", "expert"))
+    etp = (args.get("expert_tensor_parallel_size") or tp) if args.get("num_experts") else tp
+    if tp % etp or tp * pp * ep > limits.RANKS:
+        raise BadInput(f"{folder}: its rank folders cannot hold these parallel sizes. Save in the torch_dist format.")
+    # Expert ranks are laid over the same processes as tensor ranks, so not every pair of the two exists.
+    pairs = sorted({(n % tp, n // etp % ep) for n in range(max(tp, etp * ep))})
+    places = {
+        f"mp_rank_{t:02d}" + f"_{p:03d}" * (pp > 1) + f"_{e:03d}" * (ep > 1): (t, p, e)
+        for p in range(pp)
+        for t, e in pairs
+    }
+    files = folder.files(f"{name}/{FILE}" for name in require_all(folder, places, present))
+    states = [read_torch(file) for file in files]
+    require_same("iteration", [(file.path, state.get("iteration")) for file, state in zip(files, states)])
+    require_same("seed", [(file.path, _args(state, file.path).get("seed")) for file, state in zip(files, states)])
+    chunks = [_chunks(state, args, file.path) for file, state in zip(files, states)]
+    require_same("number of model chunks", [(file.path, len(held)) for file, held in zip(files, chunks)])
+
+    copies: list[dict[str, list[tuple[str, LazyTensor]]]] = [{} for _ in range(tp)]
+    first_layer = 0
+    for virtual in range(len(chunks[0])):
+        for stage in range(pp):
+            layers = set()
+            for (label, (t, p, e)), held in zip(places.items(), chunks):
+                for local, tensor in held[virtual].items() if p == stage else ():
+                    if layer := LAYER.fullmatch(local):
+                        layers.add(layer[2])
+                    name = _renumbered(local, LAYER, first_layer)
+                    name = _renumbered(name, EXPERT, e * (args.get("num_experts") or 0) // ep)
+                    rank = t % etp if EXPERT.fullmatch(name) else t
+                    copies[rank].setdefault(name, []).append((f"{name} of {label}", tensor))
+            first_layer += len(layers)
+    ranks = [Rank(f"mp_rank_{t:02d}", {n: Agreed.among(c) for n, c in held.items()}) for t, held in enumerate(copies)]
+    return Saved("megatron", f"Megatron torch format, {counted(len(files), 'rank')}", ranks, files, args)
+
+
+def _unstacked(name: str, tensor: LazyTensor) -> Iterator[tuple[str, LazyTensor]]:
+    if layers := re.fullmatch(r"(decoder\.layers)\.(\D.*)", name):
+        parts = [(f"{layers[1]}.{n}.{layers[2]}", tensor.select(n)) for n in range(_count(tensor))]
+    elif experts := re.fullmatch(r"(.+\.experts)\.experts\.(\D.*)", name):
+        parts = [(f"{experts[1]}.local_experts.{n}.{experts[2]}", tensor.select(n)) for n in range(_count(tensor))]
+    else:
+        yield re.sub(r"\.experts(\.experts)?\.(?=\d)", ".experts.local_experts.", name), tensor
+        return
+    for part in parts:
+        yield from _unstacked(*part)
+
+
+def _count(stack: LazyTensor) -> int:
+    if stack.shape[0] > limits.LAYERS:
+        raise ValueError(f"a tensor stacks more than the limit of {limits.LAYERS:,} layers or experts")
+    return stack.shape[0]
+
+
+def _distributed(folder: Folder) -> Saved | None:
+    recorded = folder.settings("metadata.json")
+    if "sharded_backend" not in recorded:
+        return None
+    if recorded["sharded_backend"] != "torch_dist":
+        raise BadInput(f"{folder}: the format {recorded['sharded_backend']} cannot be read. Save it as torch_dist.")
+    checkpoint = open_distributed(folder)
+    if "common_state/shard_0_1" in checkpoint.paths:
+        common = checkpoint.value("common_state/shard_0_1")[0]
+    else:
+        common = read_torch(folder.file("common.pt"))
+    state = [key for key in checkpoint.shapes if re.match(r"(chained_\d+\.)?optimizer\.|rng_state|.*_extra_state", key)]
+    weights = checkpoint.shapes.keys() - set(state)
+    tensors = dict(pair for k in checkpoint.shapes if k in weights for pair in _unstacked(k, checkpoint.tensor(k)))
+    for gate in [name for name in tensors if name.endswith("linear_fc1.weight_w")]:
+        tensors[gate.removesuffix("_w")] = join([tensors.pop(gate), tensors.pop(gate.removesuffix("_w") + "_v")])
+    files = list(checkpoint.files.values())
+    dropped = {f"({len(state)} optimizer tensors)": "optimizer state"} if state else {}
+    description = f"Megatron torch_dist format, {counted(len(files), 'file')}"
+    return Saved("megatron", description, [Rank(folder.name, tensors)], files, _args(common, folder), dropped=dropped)
+
+
+def read(request: Request) -> Saved | None:
+    folder = request.folder
+    if request.file in (None, FILE) and re.fullmatch(RANK, folder.name) and FILE in folder:
+        folder = folder.parent
+    elif request.file not in (None, ".metadata", "metadata.json", "common.pt"):
+        return None
+    with reading(folder, "a whole Megatron checkpoint"):
+        if folder.folders_like(RANK):
+            return _rank_folders(folder)
+        return _distributed(folder) if "metadata.json" in folder else None
+
+
+SOURCE = Source(
+    "Megatron",
+    "the torch and torch_dist formats, with tensor, pipeline and expert parallelism",
+    rf"{RANK}|common\.pt",
+    read,
+    order=20,
+)

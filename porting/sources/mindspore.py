@@ -1,0 +1,219 @@
+"""MindSpore: `.ckpt` and safetensors files, and rank folders with their strategy files."""
+
+import math
+import re
+import zlib
+from collections import Counter
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from porting.containers import kind_of, read_file
+from porting.containers.mindspore_file import Placement, check_crc, has_crc, read_strategy
+from porting.containers.safetensors_file import read_safetensors
+from porting.errors import BadInput, damaged, reading, some
+from porting.folders import Folder
+from porting.sources.base import Rank, Request, Saved, Source, Tensors, counted, require_all, require_same
+from porting.sources.plain import read_weights, written_by
+from porting.tensors import Agreed, File, LazyTensor, Shape, blocks, paste, raw_bytes
+
+RANK = r"rank_(\d+)"
+STEP_FILE = r"(?!ckpt_strategy).*?(?:-((?:\d+)_(\d+)))?\.(?:ckpt|safetensors)"
+
+
+def _model_config(values: dict[str, Any] | None) -> dict[str, Any] | None:
+    """The model's settings in a run file or a config.json, if they are in mindformers' terms."""
+    if values and isinstance(model := values.get("model"), dict):
+        config = model.get("model_config")
+        return config if isinstance(config, dict) else None
+    return values if {"mindformers_version", "n_kv_heads", "theta"} & set(values or ()) else None
+
+
+def _settings(request: Request) -> dict[str, Any] | None:
+    if config := _model_config(request.settings("config.json")):
+        return config
+    for folder in request.beside:
+        names = [found[0] for found in folder.files_like(r".*\.ya?ml") if "model_config" in folder.text(found[0])]
+        configs = {name: config for name in names if (config := _model_config(folder.settings(name)))}
+        first = next(iter(configs.values()), None)
+        if any(config != first for config in configs.values()):
+            raise BadInput(f"{folder}: {some(configs)} describe different models. Choose one with --config.")
+        if first:
+            return first
+    return None
+
+
+def _weights(tensors: Tensors, dropped: dict[str, str]) -> Tensors:
+    """Optimizers keep their state as `<slot>.<parameter>`, whatever they call the slot."""
+    parts = [name.partition(".") for name in tensors]
+    slots = {slot for slot, _, _ in parts} - {slot for slot, _, rest in parts if rest not in tensors}
+    for slot in sorted(slots):
+        dropped[f"{slot}.*"] = "optimizer state"
+    dropped |= {name: "training state" for name, t in tensors.items() if "." not in name and t.numel <= 1}
+    return {name: t for name, t in tensors.items() if name not in dropped and name.partition(".")[0] not in slots}
+
+
+def _check(file: File) -> None:
+    if kind_of(file) == "mindspore":
+        return check_crc(file)
+    tensors, metadata = read_safetensors(file)
+    crc = 0
+    for name in sorted(tensors):
+        crc = zlib.crc32(name.encode(), crc)
+        for block in blocks(tensors[name]):
+            crc = zlib.crc32(raw_bytes(tensors[name].read(*block)), crc)
+    if str(crc) != metadata["crc_num"]:
+        raise damaged(file.path, "its contents do not match its CRC, so it is damaged")
+    return None
+
+
+def _carries_crc(file: File) -> bool:
+    return has_crc(file) if kind_of(file) == "mindspore" else "crc_num" in read_safetensors(file)[1]
+
+
+def _step_file(folder: Folder, tag: str | None) -> re.Match[str]:
+    found = folder.files_like(STEP_FILE)
+    chosen = found
+    if tag:
+        chosen = [match for match in found if tag in (match[0], match[1], match[2])]
+    elif len(found) > 1 and "meta.json" in folder:
+        chosen = [match for match in found if match[0] == folder.settings("meta.json").get("last_ckpt_file")]
+    if len(chosen) != 1:
+        if not found:
+            raise BadInput(f"{folder}: this rank's checkpoint file is missing. Copy it into place.")
+        raise BadInput(f"{folder}: choose one of {some(m[1] or m[0] for m in found)} with --tag.")
+    return chosen[0]
+
+
+def _json_strategy(values: dict[str, Any]) -> dict[str, Placement]:
+    return {
+        name: Placement(
+            item["dev_matrix"],
+            item["tensor_map"],
+            item["opt_weight_shard_step"],
+            item["opt_weight_shard_size"],
+            not item.get("param_split_shape") and not item.get("field"),
+        )
+        for name, item in values["parallel_layout_item"].items()
+    }
+
+
+def _strategies(request: Request) -> dict[int, dict[str, Placement]]:
+    """Each pipeline stage's placements, from files of one rank each or from a merged file."""
+    pattern = r".*strategy.*?(?:rank_(\d+))?\.(ckpt|json)"
+    folders = [place for folder in request.beside for place in (folder / "strategy", folder)]
+    folder = next((folder for folder in folders if folder.files_like(pattern)), None)
+    stages: dict[int, dict[str, Placement]] = {}
+    for found in folder.files_like(pattern) if folder else ():
+        assert folder
+        is_json = found[2] == "json"
+        placements = _json_strategy(folder.settings(found[0])) if is_json else read_strategy(folder.file(found[0]))
+        for name, placement in placements.items():
+            merged = re.fullmatch(r"(\d+)-(.+)", name)
+            stage = int(merged[1]) if merged else int(found[1] or 0) // math.prod(placement.devices)
+            stages.setdefault(stage, {})[merged[2] if merged else name] = placement
+    return stages
+
+
+def _position(placement: Placement | None, rank: int, axes: int) -> tuple[Shape, Shape]:
+    """Along each axis of a parameter: which piece this rank holds, and how many there are."""
+    if placement is None or not axes:
+        return (0,) * axes, (1,) * axes
+    devices = placement.devices
+    coordinate = np.unravel_index(rank % math.prod(devices), devices)
+    index = [int(coordinate[-1 - axis]) if axis >= 0 else 0 for axis in placement.device_axes]
+    count = [devices[-1 - axis] if axis >= 0 else 1 for axis in placement.device_axes]
+    if placement.shard_size:  # the parallel optimizer cuts the rows again; -1 means among all copies
+        shards = placement.shard_size if placement.shard_size > 0 else math.prod(devices) // math.prod(count)
+        index[0] = index[0] * shards + rank % math.prod(devices) // placement.shard_step % shards
+        count[0] *= shards
+    return tuple(index), tuple(count)
+
+
+def _ranks(request: Request, folder: Folder, settings: dict[str, Any]) -> Saved:
+    present = {found[0]: int(found[1]) for found in folder.folders_like(RANK)}
+    stages = _strategies(request)
+    if not stages and len(present) > 1:
+        raise BadInput(
+            f"{folder}: the strategy files, which say how the ranks are cut, are missing. Put the run's strategy "
+            "folder beside this one; if the ranks are plain copies, give one rank's file."
+        )
+    per_stage = math.prod(next(iter(stages[min(stages)].values())).devices) if stages else 1
+    depth = max(max(stages, default=0), max(present.values()) // per_stage) + 1
+    names = require_all(folder, map("rank_{}".format, range(depth * per_stage)), present)
+    steps = [_step_file(folder / name, request.tag) for name in names]
+    require_same("step", [(f"{folder}/{name}/{step[0]}", step[1]) for name, step in zip(names, steps)])
+    files = folder.files(f"{name}/{step[0]}" for name, step in zip(names, steps))
+    saved = Saved("mindspore", f"MindSpore, {counted(len(files), 'rank')}", [], files)
+
+    pieces: dict[str, dict[Shape, list[tuple[str, LazyTensor]]]] = {}
+    counts: dict[str, Shape] = {}
+    counters = []
+    for rank, file in enumerate(files):
+        if stages and rank // per_stage not in stages:
+            raise BadInput(
+                f"{folder}: the strategy file of rank_{rank} is missing. Copy those of all ranks into place."
+            )
+        held = read_file(file)
+        counters.append((file.path, [held[key].read().item() for key in ("epoch_num", "step_num") if key in held]))
+        for name, tensor in _weights(held, saved.dropped).items():
+            placement = stages.get(rank // per_stage, {}).get(name)
+            if placement and not placement.is_regular:
+                raise BadInput(
+                    f"{file.path}: {name} is cut unevenly. Merge with mindspore.transform_checkpoints first."
+                )
+            index, counts[name] = _position(placement, rank, tensor.ndim)
+            pieces.setdefault(name, {}).setdefault(index, []).append((f"{name} of {names[rank]}", tensor))
+    require_same("step", counters)
+    tensors = {}
+    for name, by_index in pieces.items():
+        with reading(f"{folder} ({name})", "what the strategy files describe"):
+            size = next(iter(by_index.values()))[0][1].shape
+            placed = [(_times(index, size), Agreed.among(copies)) for index, copies in by_index.items()]
+            tensors[name] = paste(_times(counts[name], size), placed)
+    saved.ranks = [Rank(folder.name, tensors)]
+    cuts = Counter(counts[name][0] for name in counts if name.endswith("w_qkv.weight"))
+    saved.settings = settings | {"ranks_cutting_qkv": max(cuts, default=1)} if settings else None
+    return saved
+
+
+def _times(first: Shape, second: Shape) -> Shape:
+    return tuple(a * b for a, b in zip(first, second, strict=True))
+
+
+def read(request: Request) -> Saved | None:
+    folder, saved = request.folder, None
+    homes = [folder, *(folder / name for name in ("checkpoint", "checkpoint_network") if name in folder)]
+    home = next((home for home in homes if request.file is None and home.folders_like(RANK)), None)
+    if home is None:
+        trainer_files = [found for found in folder.files_like(STEP_FILE) if found[1]]
+        if request.file is None and trainer_files:
+            request = replace(request, file=_step_file(folder, request.tag)[0])
+        if written_by(request) not in ("mindspore", "ms"):
+            return None
+    given = _model_config(request.config)
+    settings = given or _settings(request)
+    if home:
+        with reading(home, "a whole MindSpore checkpoint"):
+            saved = _ranks(request, home, settings or {})
+    else:
+        saved = read_weights(request)
+        assert saved
+        saved.framework, saved.settings = "mindspore", settings
+        saved.description = f"MindSpore, {counted(len(saved.files), 'file')}"
+        saved.ranks[0].tensors = _weights(saved.ranks[0].tensors, saved.dropped)
+    saved.took_config = bool(given)
+    saved.checksums = [partial(_check, file) for file in saved.files if _carries_crc(file)]
+    return saved
+
+
+SOURCE = Source(
+    "MindSpore",
+    ".ckpt and safetensors files, and rank folders with strategy files",
+    rf"(?!ckpt_strategy).*\.ckpt|{RANK}",
+    read,
+    order=50,
+    takes_tag=True,
+)

@@ -1,0 +1,92 @@
+"""Paddle: `.pdparams` files, their shards, and the safetensors folders that look like transformers' own."""
+
+from itertools import product
+from typing import Any
+
+import torch
+
+from porting.containers import kind_of, read_file
+from porting.containers.safetensors_file import read_safetensors
+from porting.errors import BadInput, reading
+from porting.sources.base import Rank, Request, Saved, Source, Tensors, counted, require_all
+from porting.sources.plain import read_weights, written_by
+from porting.sources.state import weights_in
+from porting.tensors import Agreed, File
+
+SHARD = r"model_state\.(?:tp(\d+))?_?(?:pp(\d+))?\.pdparams"
+STAGE = r"pp(\d+)"
+PREFIXES = ("llama.", "qwen2.", "ernie.")
+
+
+def _is_paddles(config: dict[str, Any] | None) -> bool:
+    return bool({"paddlenlp_version", "paddleformers_version"} & set(config or ()))
+
+
+def _read(file: File) -> Any:
+    return read_safetensors(file, u16=torch.bfloat16)[0] if kind_of(file) == "safetensors" else read_file(file)
+
+
+def _shards(request: Request, config: dict[str, Any]) -> Saved:
+    folder = request.folder
+    stages = [] if folder.files_like(SHARD) else folder.folders_like(STAGE)
+    if stages:
+        present = {
+            f"{pp[0]}/{f[0]}": (int(f[1] or 0), int(pp[1])) for pp in stages for f in (folder / pp[0]).files_like(SHARD)
+        }
+        template = "pp{1}/model_state.tp{0:02d}.pdparams"
+    else:
+        matches = folder.files_like(SHARD)
+        present = {found[0]: (int(found[1] or 0), int(found[2] or 0)) for found in matches}
+        parts = ["tp{0:02d}"] * bool(matches[0][1]) + ["pp{1:02d}"] * bool(matches[0][2])
+        template = f"model_state.{'_'.join(parts)}.pdparams"
+    ranks = max([1, *(tp + 1 for tp, _ in present.values())])
+    depth = max([*(pp + 1 for _, pp in present.values()), *(int(stage[1]) + 1 for stage in stages)])
+    if "tp" in template and not stages:
+        ranks = max(ranks, config.get("tensor_parallel_degree") or 1)
+    names = require_all(folder, (template.format(tp, pp) for pp in range(depth) for tp in range(ranks)), present)
+    files = folder.files(names)
+    held: list[dict[str, list[Any]]] = [{} for _ in range(ranks)]
+    for (_, rank), name, file in zip(product(range(depth), range(ranks)), names, files):
+        for key, tensor in weights_in(_read(file), file.path)[0].items():
+            held[rank].setdefault(key, []).append((f"{key} of {name}", tensor))
+    joined: list[Tensors] = [{key: Agreed.among(copies) for key, copies in rank.items()} for rank in held]
+    layers = config.get("num_hidden_layers")
+    if depth > 1 and layers and not any(f".layers.{layers - 1}." in name for name in joined[0]):
+        raise BadInput(f"{folder}: a stage is missing: {template.format(0, depth)}. Copy all stages into place.")
+    return Saved(
+        "paddle",
+        f"Paddle, {counted(ranks, 'rank')} in {counted(depth, 'stage')}",
+        [Rank(template.format(rank, 0), tensors) for rank, tensors in enumerate(joined)],
+        files,
+        rank_file=lambda rank: template.format(rank, 0),
+    )
+
+
+def read(request: Request) -> Saved | None:
+    took_config = _is_paddles(request.config)
+    config = request.config if took_config else request.settings("config.json")
+    saved: Saved | None
+    if request.points_at(SHARD) or (request.file is None and request.folder.folders_like(STAGE)):
+        with reading(request.folder, "a whole Paddle checkpoint"):
+            saved = _shards(request, config or {})
+    else:
+        writer = written_by(request)
+        if writer not in ("paddle", "pd", "np") and not (writer == "safetensors" and _is_paddles(config)):
+            return None
+        saved = read_weights(request, _read)
+        assert saved
+        marked = _is_paddles(config) or any(key.startswith(PREFIXES) for key in saved.ranks[0].tensors)
+        if writer == "np" and not marked:
+            return None
+        saved.framework, saved.description = "paddle", f"Paddle, {counted(len(saved.files), 'file')}"
+    saved.settings, saved.took_config = config, took_config
+    return saved
+
+
+SOURCE = Source(
+    "Paddle",
+    ".pdparams files, tensor and pipeline shards, and Paddle's safetensors folders",
+    rf".*\.pdparams|{STAGE}",
+    read,
+    order=60,
+)

@@ -1,0 +1,88 @@
+"""Finding the model's weights in a saved object that may also hold an optimizer and counters."""
+
+import re
+from collections.abc import Mapping
+from itertools import takewhile
+from typing import Any
+
+from porting import limits
+from porting.containers.pickles import Opaque
+from porting.errors import BadInput
+from porting.tensors import LazyTensor
+
+Path = tuple[str, ...]
+OPTIMIZER = re.compile(r"optim(izer)?s?(_\d+|_states?|_state_dict)?")
+MOMENTS = {"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer"}
+
+
+def leaves(saved: Any, file: object) -> dict[Path, Any]:
+    """Every tensor in nested dicts, by its keys. A tensor of a special kind stays an inert record."""
+    found: dict[Path, Any] = {}
+    pending: list[tuple[Path, Any]] = [((), saved)]
+    seen = 0
+    while pending:
+        path, value = pending.pop()
+        if isinstance(value, Opaque) and value.entries:
+            value = value.entries
+        if isinstance(value, dict):
+            seen += len(value)
+            if len(path) >= limits.NESTING or seen > limits.TENSORS:
+                raise BadInput(
+                    f"{file}: it is over the limit of {limits.NESTING} levels or {limits.TENSORS:,} entries."
+                )
+            pending += [((*path, str(key)), inner) for key, inner in reversed(value.items())]
+        elif path and path[-1].endswith("_extra_state"):
+            continue
+        elif isinstance(value, LazyTensor) or (isinstance(value, Opaque) and _is_tensor(value)):
+            found[path] = value
+    return found
+
+
+def _is_tensor(value: Opaque) -> bool:
+    return value.name.startswith(("tensor ", "torch._utils._rebuild", "torch.distributed._shard"))
+
+
+def plain(value: Any, name: str, file: object) -> LazyTensor:
+    if isinstance(value, LazyTensor):
+        return value
+    if value.name.endswith("DTensor"):
+        raise BadInput(f"{file}: {name} is one rank's part of a DTensor. Give the folder with the files of all ranks.")
+    raise BadInput(
+        f"{file}: {name} is a quantised, sparse or sharded tensor ({value.name}), which cannot be rebuilt. "
+        "Save plain weights, or a distributed checkpoint."
+    )
+
+
+def pick_weights(axes: Mapping[Path, int]) -> tuple[dict[str, Path], dict[str, str]]:
+    """Name the tensors in the innermost dict that holds all matrices, and say why the others are left out."""
+    own = [path for path in axes if not (path[-1] in MOMENTS or any(map(OPTIMIZER.fullmatch, path[:-1])))]
+    homes = [path[:-1] for path in own if axes[path] > 1] or [path[:-1] for path in own]
+    home = tuple(keys[0] for keys in takewhile(lambda keys: len(set(keys)) == 1, zip(*homes)))
+    inside = [path for path in own if path[: len(home)] == home and len(path) > len(home)]
+    names = {".".join(path[len(home) :]): path for path in inside}
+    if len(names) < len(inside):
+        raise ValueError("two tensors have the same name")
+    dropped = {".".join(path): "training state" for path in sorted(set(own) - set(inside))}
+    if len(own) < len(axes):
+        dropped[f"({len(axes) - len(own)} optimizer tensors)"] = "optimizer state"
+    return names, dropped
+
+
+def weights_in(saved: Any, file: object) -> tuple[dict[str, LazyTensor], dict[str, Path], dict[str, str]]:
+    """The weights by name, where each was nested, and what was left out."""
+    found = {path: value for path, value in leaves(saved, file).items() if path}
+    names, dropped = pick_weights({path: getattr(value, "ndim", 2) for path, value in found.items()})
+    if not names:
+        raise BadInput(f"{file}: it holds no model weights. Give the file with the model's state_dict().")
+    return {name: plain(found[path], name, file) for name, path in names.items()}, names, dropped
+
+
+def training_args(saved: Any) -> dict[str, Any] | None:
+    """The settings that training loops save beside the weights."""
+    found = (
+        [saved.get(key) for key in ("config", "hyper_parameters", "model_args", "args")]
+        if isinstance(saved, dict)
+        else []
+    )
+    groups = [group.attributes if isinstance(group, Opaque) else group for group in found]
+    return {key: value for group in groups if isinstance(group, dict) for key, value in group.items()} or None

@@ -1,0 +1,1 @@
+"""All that is asked of transformers. Its private names are imported only in this package."""

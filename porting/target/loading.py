@@ -1,0 +1,46 @@
+"""Loading through transformers itself."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from porting.target.classes import Architecture
+
+
+@contextmanager
+def _without_progress_bar() -> Iterator[None]:
+    before = transformers.logging.set_tqdm_hook(lambda make, args, kwargs: make(*args, **kwargs | {"disable": True}))
+    try:
+        yield
+    finally:
+        transformers.logging.set_tqdm_hook(before)
+
+
+@_without_progress_bar()
+def load_without_weights(folder: Path, architecture: Architecture) -> tuple[Any, dict[str, list[str]]]:
+    """`from_pretrained` onto the meta device: it goes through every name and shape, and keeps no values."""
+    model, outcome = getattr(transformers, architecture.auto_class).from_pretrained(
+        folder,
+        device_map="meta",
+        dtype=torch.float32,
+        output_loading_info=True,
+        trust_remote_code=bool(architecture.code),
+        use_kernels=False,
+    )
+    return model, {kind: sorted(map(str, names)) for kind, names in outcome.items() if names}
+
+
+@_without_progress_bar()
+def load_from_tensors(
+    architecture: Architecture, config: Any, tensors: Mapping[str, torch.Tensor], dtype: torch.dtype, generation: Any
+) -> Any:
+    model = architecture.model_class.from_pretrained(
+        None, config=config, state_dict=dict(tensors), dtype=dtype, use_kernels=False
+    )
+    if generation is not None:
+        model.generation_config = transformers.GenerationConfig.from_dict(dict(generation))
+    return model

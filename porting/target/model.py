@@ -1,0 +1,135 @@
+"""A transformers model on the meta device, and what it expects of a checkpoint."""
+
+from __future__ import annotations
+
+import copy
+import re
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import (
+    WeightConverter,
+    WeightRenaming,
+    build_glob_alternation,
+    dot_natural_key,
+    rename_source_key,
+    revert_weight_conversion,
+)
+from transformers.initialization import no_init_weights
+
+from porting.errors import MALFORMED, BadInput, cause_of
+from porting.target.traced import Traced
+from porting.tensors import Constant, LazyTensor
+
+COMPUTED = re.compile(r"(.*\.)?(rotary_emb\.inv_freq|position_ids|attn\.masked_bias|attention\.masked_bias)")
+
+
+class Target:
+    """Names in memory are those of `state_dict()`. Names on disk are those that transformers 4 and 5 both load."""
+
+    def __init__(self, model: Any, dtype: torch.dtype = torch.float32) -> None:
+        self.model, self.dtype = model.eval(), dtype
+        self.memory = model.state_dict()
+        conversions = get_model_conversion_mapping(model)
+        self._renamings = [entry for entry in conversions if isinstance(entry, WeightRenaming)]
+        self._converters = [entry for entry in conversions if isinstance(entry, WeightConverter)]
+        # Without this, a model built from a config would be saved under names that only transformers 5 knows.
+        model._weight_conversions = get_model_conversion_mapping(model, add_legacy=False) or None
+
+    @classmethod
+    def build(cls, model_class: Any, config: Any, dtype: torch.dtype = torch.float32) -> Target:
+        try:
+            with torch.device("meta"), no_init_weights():
+                return cls(model_class._from_config(copy.deepcopy(config), dtype=dtype), dtype)
+        except Exception as error:
+            raise BadInput(f"{model_class.__name__} cannot be built from the config: {cause_of(error)}.") from error
+
+    @cached_property
+    def disk(self) -> dict[str, LazyTensor]:
+        """A placeholder for each tensor, in float32 where the architecture keeps it so under our dtype."""
+        kept = list(self.model._get_dtype_plan(self.dtype))
+        keeps = build_glob_alternation(kept)[0].search if kept else lambda name: False
+        placeholders = {
+            name: Traced(Constant(tuple(tensor.shape), torch.float32 if keeps(name) else tensor.dtype))
+            for name, tensor in self.memory.items()
+        }
+        return {name: traced.lazy for name, traced in self.to_disk(placeholders).items()}
+
+    @cached_property
+    def ties(self) -> dict[str, str]:
+        """Each alias and its owner, by their names on disk."""
+        tied = self.model.all_tied_weights_keys.items()
+        return {self.disk_name(alias): self.disk_name(owner) for alias, owner in tied if alias in self.memory}
+
+    def ignores(self, name: str) -> bool:
+        return any(re.search(pattern, name) for pattern in self.model._keys_to_ignore_on_load_unexpected or ())
+
+    def computes(self, name: str) -> bool:
+        return bool(COMPUTED.fullmatch(name)) or name in self._computed_buffers
+
+    @cached_property
+    def _computed_buffers(self) -> set[str]:
+        return {name for name, _ in self.model.named_non_persistent_buffers()}
+
+    def _memory_name(self, name: str) -> tuple[str, str | None]:
+        prefix = self.model.base_model_prefix
+        renamed, pattern = rename_source_key(name, self._renamings, self._converters, prefix, self.memory)
+        return (name, None) if renamed not in self.memory and name in self.memory else (renamed, pattern)
+
+    def disk_name(self, name: str) -> str:
+        """The name on disk of a tensor that keeps its shape there. Other names come back as they are."""
+        if name in self.disk:
+            return name
+        renamed, pattern = self._memory_name(name)
+        if pattern or renamed not in self.memory:
+            return name
+        names = list(self.to_disk({renamed: Traced(Constant(tuple(self.memory[renamed].shape), self.dtype))}))
+        return names[0] if len(names) == 1 else name
+
+    def to_disk(self, tensors: Mapping[str, Traced]) -> dict[str, Traced]:
+        try:
+            return revert_weight_conversion(self.model, dict(tensors))
+        except MALFORMED as error:
+            raise BadInput(
+                f"transformers stores {type(self.model).__name__} in a form that cannot be streamed ({cause_of(error)}). "
+                "Use `port-model merge`, then load and save its result with transformers."
+            ) from error
+
+    def to_memory(self, tensors: Mapping[str, LazyTensor]) -> dict[str, Traced]:
+        """What `from_pretrained` makes of these tensors. Those that it cannot use are left out."""
+        loaded, groups = {}, {}
+        converter_for = {pattern: entry for entry in self._converters for pattern in entry.source_patterns}
+        for name in sorted(tensors, key=dot_natural_key):
+            (renamed, pattern), traced = self._memory_name(name), Traced(tensors[name], (name,))
+            if renamed in self.memory and pattern is None:
+                loaded.setdefault(renamed, traced)
+            elif renamed in self.memory:
+                if renamed not in groups:
+                    groups[renamed] = copy.deepcopy(converter_for[pattern])
+                groups[renamed].add_tensor(renamed, name, pattern, traced)
+        for renamed, converter in groups.items():
+            try:
+                made = converter.convert(renamed, model=self.model, config=self.model.config)
+            except MALFORMED:
+                continue
+            loaded |= {name: value[0] if isinstance(value, list) else value for name, value in made.items()}
+        return loaded
+
+    def compute_buffers(self, device: torch.device) -> None:
+        """Give values to the buffers that no checkpoint holds, as `from_pretrained` does."""
+
+        def visit(module: Any, owner: Any) -> None:
+            owner = module if isinstance(module, PreTrainedModel) else owner
+            if names := [name for name in module._non_persistent_buffers_set if module._buffers[name] is not None]:
+                module._buffers.update({name: torch.zeros_like(module._buffers[name], device="cpu") for name in names})
+                owner._init_weights(module)
+                module._buffers.update({name: module._buffers[name].to(device) for name in names})
+            for child in module.children():
+                visit(child, owner)
+
+        with torch.no_grad():
+            visit(self.model, self.model)

@@ -1,0 +1,72 @@
+"""A stand-in for a torch tensor, so that transformers' own weight conversions can run on lazy tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import Any
+
+import torch
+
+from porting.tensors import LazyTensor, join
+
+
+@dataclass(frozen=True, eq=False)
+class Traced:
+    lazy: LazyTensor
+    sources: tuple[str, ...] = ()
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in (torch.cat, torch.stack):
+            axis = args[1] if len(args) > 1 else (kwargs or {}).get("dim", 0)
+            parts = [part.unsqueeze(axis) if function is torch.stack else part for part in args[0]]
+            dtype = reduce(torch.promote_types, {part.dtype for part in parts})
+            sources = tuple(dict.fromkeys(name for part in parts for name in part.sources))
+            return cls(join([part.lazy.cast(dtype) for part in parts], axis), sources)
+        return getattr(args[0], function.__name__)(*args[1:], **(kwargs or {}))
+
+    def _as(self, lazy: LazyTensor) -> Traced:
+        return replace(self, lazy=lazy)
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size(self.lazy.shape)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.lazy.dtype
+
+    @property
+    def ndim(self) -> int:
+        return self.lazy.ndim
+
+    def size(self, dim: int) -> int:
+        return self.lazy.shape[dim]
+
+    def contiguous(self) -> Traced:
+        return self
+
+    def split(self, sizes: int | Sequence[int], dim: int = 0) -> list[Traced]:
+        if isinstance(sizes, int):
+            sizes = [min(sizes, self.size(dim) - start) for start in range(0, self.size(dim), sizes)]
+        return [self._as(part) for part in self.lazy.split(sizes, dim)]
+
+    def chunk(self, chunks: int, dim: int = 0) -> list[Traced]:
+        return self.split(-(-self.size(dim) // chunks), dim)
+
+    def squeeze(self, dim: int) -> Traced:
+        return self._as(self.lazy.select(0, dim % self.ndim)) if self.size(dim) == 1 else self
+
+    def unsqueeze(self, dim: int) -> Traced:
+        dim %= self.ndim + 1
+        return self.reshape(*self.shape[:dim], 1, *self.shape[dim:])
+
+    def transpose(self, dim0: int, dim1: int) -> Traced:
+        return self._as(self.lazy.transpose(dim0, dim1))
+
+    def reshape(self, *shape: Any) -> Traced:
+        return self._as(self.lazy.reshape(shape if isinstance(shape[0], int) else tuple(shape[0])))
+
+    view = reshape

@@ -1,0 +1,98 @@
+"""Whole tensors from the pieces and copies that ranks hold."""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+
+import torch
+
+from porting.errors import BadInput
+from porting.tensors.lazy import LazyTensor, Shape, dtype_name, raw_bytes, replaced
+
+
+def join(parts: Sequence[LazyTensor], axis: int = 0) -> LazyTensor:
+    first = parts[0]
+    if len(parts) == 1:
+        return first
+    axis %= first.ndim
+    for part in parts:
+        if part.dtype != first.dtype or replaced(part.shape, axis, 0) != replaced(first.shape, axis, 0):
+            sizes = " and ".join(f"{dtype_name(piece.dtype)}{list(piece.shape)}" for piece in (first, part))
+            raise ValueError(f"pieces {sizes} cannot be joined")
+    starts = (0, *accumulate(part.shape[axis] for part in parts))
+    return Joined(replaced(first.shape, axis, starts[-1]), first.dtype, tuple(parts), axis, starts)
+
+
+def paste(shape: Shape, pieces: Sequence[tuple[Shape, LazyTensor]], axis: int = 0) -> LazyTensor:
+    """The tensor that pieces at the given corners cover, each element exactly once."""
+    if axis == len(shape):
+        if len(pieces) != 1:
+            raise ValueError("its pieces overlap" if pieces else "its pieces leave a hole")
+        return pieces[0][1]
+    if any(len(at) != len(shape) or piece.ndim != len(shape) for at, piece in pieces):
+        raise ValueError("a piece has the wrong number of axes")
+    cuts = sorted({0, shape[axis], *(at[axis] + n for at, piece in pieces for n in (0, piece.shape[axis]))})
+    if (cuts[0], cuts[-1]) != (0, shape[axis]):
+        raise ValueError("a piece lies outside it")
+    slabs: list[list[tuple[Shape, LazyTensor]]] = [[] for _ in pairwise(cuts)]
+    for at, piece in pieces:
+        first, last = (bisect.bisect_left(cuts, at[axis] + n) for n in (0, piece.shape[axis]))
+        for slab in range(first, last):
+            slabs[slab].append((at, piece.narrow(axis, cuts[slab] - at[axis], cuts[slab + 1] - cuts[slab])))
+    return join([paste(shape, slab, axis + 1) for slab in slabs], axis)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Joined(LazyTensor):
+    parts: tuple[LazyTensor, ...]
+    axis: int
+    starts: Shape
+
+    @property
+    def by_columns(self) -> bool:
+        return self.parts[0].by_columns
+
+    def fill(self, start: Shape, out: torch.Tensor) -> None:
+        first = position = start[self.axis]
+        stop = first + out.shape[self.axis]
+        while position < stop:
+            index = bisect.bisect_right(self.starts, position) - 1
+            length = min(stop, self.starts[index + 1]) - position
+            corner = replaced(start, self.axis, position - self.starts[index])
+            self.parts[index].fill(corner, out.narrow(self.axis, position - first, length))
+            position += length
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Agreed(LazyTensor):
+    """A tensor of which several ranks hold a copy. Their first blocks are compared when that block is read."""
+
+    base: LazyTensor
+    copies: tuple[LazyTensor, ...]
+    holders: tuple[str, ...]
+
+    @classmethod
+    def among(cls, copies: Sequence[tuple[str, LazyTensor]]) -> LazyTensor:
+        holders, (base, *others) = zip(*copies)
+        for holder, other in zip(holders[1:], others):
+            if (other.shape, other.dtype) != (base.shape, base.dtype):
+                raise ValueError(f"the copies in {holders[0]} and {holder} differ in shape or dtype")
+        return cls(base.shape, base.dtype, base, tuple(others), holders) if others else base
+
+    def fill(self, start: Shape, out: torch.Tensor) -> None:
+        self.base.fill(start, out)
+        if any(start):
+            return
+        for holder, other in zip(self.holders[1:], self.copies):
+            if not same_bits(out, other.read(start, tuple(out.shape))):
+                raise BadInput(
+                    f"{self.holders[0]} and {holder} should hold the same values and do not. "
+                    "They come from different steps or runs, or one is damaged: use the files of one save."
+                )
+
+
+def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return raw_bytes(first.contiguous()).tobytes() == raw_bytes(second.contiguous()).tobytes()

@@ -1,0 +1,205 @@
+"""Reading each kind of tokenizer file, together with the encoder that the source itself would use."""
+
+from __future__ import annotations
+
+import base64
+import json
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import tokenizers
+
+from porting.errors import BadInput, PortError, cause_of
+from porting.folders import Folder
+from porting.publishable import publishable
+from porting.target import tokenizers as library
+
+MAIN_FILES = (
+    r"tokenizer\.json",
+    r"tokenizer\.model(\.v\d+)?|sentencepiece\.bpe\.model|spiece\.model",
+    r"tekken\.json",
+    r"vocab\.(json|txt)",
+)
+COMPANIONS = r"merges\.txt|vocab\.(json|txt)|(source|target)\.spm|bpe\.codes"
+ROLES = ("bos", "eos", "unk", "pad", "sep", "cls", "mask")
+LLAMA_3_NAMED = {
+    0: "begin_of_text",
+    1: "end_of_text",
+    4: "finetune_right_pad_id",
+    6: "start_header_id",
+    7: "end_header_id",
+    8: "eom_id",
+    9: "eot_id",
+    10: "python_tag",
+}
+
+
+@dataclass
+class Original:
+    label: str
+    settings: dict[str, Any]
+    """For tokenizer_config.json."""
+    added: dict[int, dict[str, Any]]
+    backend: Any = None
+    encode: Callable[[str], list[int]] = lambda text: []
+    """By the source's own library."""
+    encoder: str = ""
+    ends: tuple[list[str], list[str]] | None = None
+    """The tokens before and after every text, where `backend` and `encode` do not add them."""
+    stops: list[str] = field(default_factory=list)
+    named: Any = None
+    """As the class that the files name loads it."""
+
+
+def find_tokenizer(folders: Iterable[Folder], file: str | None = None) -> Original | None:
+    for folder in folders:
+        names = [file] if file and file != "tokenizer_config.json" else []
+        if names := names or [found[0] for pattern in MAIN_FILES for found in folder.files_like(pattern)[-1:]]:
+            try:
+                return _read(folder, folder.confined(names[0]))
+            except (PortError, OSError):
+                raise
+            except Exception as error:  # the tokenizers library raises nothing more specific
+                raise BadInput(
+                    f"{folder}/{names[0]}: this tokenizer cannot be read ({cause_of(error)}). Give one with --tokenizer."
+                ) from error
+    return None
+
+
+def _text_of(token: Any) -> Any:
+    return token["content"] if isinstance(token, dict) and "content" in token else token
+
+
+def _settings(folder: Folder) -> tuple[dict[str, Any], dict[int, dict[str, Any]]]:
+    config, specials, old_added, processor = (
+        folder.settings(folder.confined(name)) if name in folder else {}
+        for name in ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.json")
+    )
+    added = {int(number): {"content": text} for text, number in old_added.items()}
+    added |= {int(number): token for number, token in config.pop("added_tokens_decoder", {}).items()}
+    settings = {key: _text_of(value) for key, value in (config | specials).items() if value not in (None, "")}
+    if isinstance(settings.get("extra_special_tokens"), list):  # transformers 4 fails on a list here
+        settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
+    if "additional_special_tokens" in settings:
+        settings["additional_special_tokens"] = list(map(_text_of, settings["additional_special_tokens"]))
+    template = settings.pop("chat_template", None) or processor.get("chat_template")
+    if "chat_template.jinja" in folder:
+        template = folder.text(folder.confined("chat_template.jinja"))
+    if others := (more := folder / "additional_chat_templates").files_like(r"(.+)\.jinja"):
+        texts = {"default": template} | {found[1]: more.text(more.confined(found[0])) for found in others}
+        template = [{"name": name, "template": text} for name, text in texts.items() if text]
+    for key in ("auto_map", "backend", "is_local", "local_files_only", "sp_model_kwargs", "from_slow"):
+        settings.pop(key, None)
+    return publishable(settings) | ({"chat_template": template} if template else {}), added
+
+
+def _read(folder: Folder, name: str) -> Original:
+    original = Original(str(folder), *_settings(folder))
+    named = original.settings.get("tokenizer_class", "")
+    if name.startswith("tekken"):
+        _read_tekken(original, folder, name)
+    elif name.endswith((".json", ".txt")) or name == "spiece.model":
+        _read_through_transformers(original, folder, name)
+    elif re.match(rb"[A-Za-z0-9+/=]+ \d+\r?\n", content := folder.file(name).path.read_bytes()):
+        _read_tiktoken(original, content)
+    elif content.startswith(b"version https://git-lfs"):
+        raise BadInput(f"{folder}/{name}: this is a Git LFS pointer, not the file. Run `git lfs pull`.")
+    elif not named.lower().startswith("llama") and library.is_known_class(named):
+        _read_through_transformers(original, folder, name)
+    else:
+        _read_sentencepiece(original, content)
+    return original
+
+
+def _read_sentencepiece(original: Original, content: bytes) -> None:
+    import sentencepiece
+
+    model, settings = sentencepiece.SentencePieceProcessor(model_proto=content), original.settings
+    original.backend = library.convert_sentencepiece(content, settings.get("legacy", True))
+    original.encode, original.encoder = model.encode, "sentencepiece"
+    ids = {"bos": model.bos_id(), "eos": model.eos_id(), "unk": model.unk_id(), "pad": model.pad_id()}
+    settings |= {
+        f"{role}_token": model.id_to_piece(n) for role, n in ids.items() if n >= 0 and f"{role}_token" not in settings
+    }
+    is_llama = settings.get("tokenizer_class", "llama").lower().startswith("llama")
+    original.ends = _ends(settings, adds_bos=is_llama)
+
+
+def _ends(settings: dict[str, Any], adds_bos: bool) -> tuple[list[str], list[str]]:
+    wanted = {"bos": settings.get("add_bos_token", adds_bos), "eos": settings.get("add_eos_token")}
+    before, after = (
+        [settings[f"{role}_token"]] if on and f"{role}_token" in settings else [] for role, on in wanted.items()
+    )
+    return before, after
+
+
+def _tiktoken_encoder(ranks: dict[bytes, int], pattern: str, offset: int = 0) -> Callable[[str], list[int]]:
+    import tiktoken
+
+    encoding = tiktoken.Encoding("source", pat_str=pattern, mergeable_ranks=ranks, special_tokens={})
+    return lambda text: [rank + offset for rank in encoding.encode_ordinary(text)]
+
+
+def _read_tiktoken(original: Original, content: bytes) -> None:
+    ranks = {base64.b64decode(token): int(rank) for token, rank in map(bytes.split, filter(None, content.splitlines()))}
+    if sorted(ranks.values()) != list(range(len(ranks))) or any(bytes([byte]) not in ranks for byte in range(256)):
+        raise ValueError("tokens are missing")
+    original.backend, pattern = library.convert_tiktoken(ranks)
+    original.encode, original.encoder = _tiktoken_encoder(ranks, pattern), "tiktoken"
+    if not original.added:  # Llama 3: Meta's code appends 256 tokens that the file does not have
+        reserved = (f"reserved_special_token_{number}" for number in range(256))
+        names = [f"<|{LLAMA_3_NAMED.get(offset) or next(reserved)}|>" for offset in range(256)]
+        original.added = {len(ranks) + offset: {"content": name} for offset, name in enumerate(names)}
+        original.settings = {"bos_token": names[0], "eos_token": names[1], **original.settings}
+        original.stops = [names[1], names[8], names[9]]
+    original.ends = _ends(original.settings, adds_bos=True)
+
+
+def _read_tekken(original: Original, folder: Folder, name: str) -> None:
+    tekken = folder.settings(name)
+    specials, size = (tekken["config"][key] for key in ("default_num_special_tokens", "default_vocab_size"))
+    ranks = {base64.b64decode(entry["token_bytes"]): entry["rank"] for entry in tekken["vocab"][: size - specials]}
+    original.backend = library.convert_tekken(folder.file(name).path)
+    original.encode, original.encoder = _tiktoken_encoder(ranks, tekken["config"]["pattern"], specials), "tiktoken"
+    original.settings = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>", **original.settings}
+    original.ends = _ends(original.settings, adds_bos=True)
+
+
+def _read_through_transformers(original: Original, folder: Folder, name: str) -> None:
+    settings, is_whole = original.settings, name.endswith(".json") and not name.startswith("vocab")
+    names = [] if is_whole else [name, *(found[0] for found in folder.files_like(COMPANIONS))]
+    files = {name: folder.file(folder.confined(name)).path.read_bytes() for name in names}
+    if is_whole:
+        files["tokenizer.json"] = folder.text(name).encode()
+    if not library.is_known_class(settings.get("tokenizer_class", "")):
+        settings.pop("tokenizer_class", None)
+    model_type = folder.settings("config.json").get("model_type") if "config.json" in folder else None
+    model_type = None if "tokenizer_class" in settings or model_type == "llava" else model_type
+    if not model_type:
+        settings.setdefault("tokenizer_class", "PreTrainedTokenizerFast" if is_whole else "GPT2Tokenizer")
+    config = {**settings, "added_tokens_decoder": {n: {"special": True} | t for n, t in original.added.items()}}
+    original.named = named = library.load_auto(
+        files | {"tokenizer_config.json": json.dumps(config).encode()}, model_type
+    )
+    settings |= {f"{role}_token": token for role in ROLES if (token := getattr(named, f"{role}_token"))}
+    settings |= {"tokenizer_class": type(named).__name__, "model_input_names": named.model_input_names}
+    original.encode, original.encoder = named.encode, type(named).__name__
+    if is_whole:  # a class may rebuild the pipeline in its own way, and the file is what the source used
+        whole = tokenizers.Tokenizer.from_buffer(files["tokenizer.json"])
+        original.backend, original.encoder = whole, "tokenizer.json"
+        whole.no_padding()
+        whole.no_truncation()
+        original.encode = lambda text: whole.encode(text, add_special_tokens=original.ends is None).ids
+        if type(named).__name__ == "LlamaTokenizer" and "add_bos_token" in settings:
+            original.ends = _ends(settings, adds_bos=True)
+            # Early files mark </s> as normalised, which hides it after a word. The model was trained without that.
+            specials = [
+                token.content
+                for token in whole.get_added_tokens_decoder().values()
+                if token.special and token.normalized
+            ]
+            whole.add_special_tokens([tokenizers.AddedToken(text, normalized=False, special=True) for text in specials])
+    elif named.is_fast:
+        original.backend = named.backend_tokenizer

@@ -1,0 +1,1 @@
+"""Streams tensors into files, block by block, in a staging folder. It knows nothing of models."""

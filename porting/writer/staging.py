@@ -1,0 +1,178 @@
+"""The folder in which an output grows, so that it appears whole or not at all, and can be resumed."""
+
+from __future__ import annotations
+
+import ctypes
+import fcntl
+import json
+import os
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from porting.errors import BadInput, EnvironmentFailure
+from porting.options import PathLike
+from porting.version import VERSION
+from porting.writer.shards import Shard
+
+SUFFIX = ".port-staging"
+SPARE_BYTES = 64 << 20
+"""For the tokenizer and the other small files."""
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _exchanged(first: Path, second: Path) -> bool:
+    """Swap two folders in one step, where the system can."""
+    here, exchange = -100, 2
+    rename = getattr(ctypes.CDLL(None), "renameat2", None)
+    return rename is not None and rename(here, os.fsencode(first), here, os.fsencode(second), exchange) == 0
+
+
+class Staging:
+    def __init__(self, output: PathLike, overwrite: bool = False, is_file: bool = False) -> None:
+        self.output, self.overwrite, self.is_file = Path(output).expanduser().resolve(), overwrite, is_file
+        self.root = self.output.parent / (self.output.name + SUFFIX)
+        self.folder, self._finished, self._previous = (
+            self.root / "model",
+            self.root / "finished",
+            self.root / "previous",
+        )
+        self._syncer = ThreadPoolExecutor(1)
+        self._syncs: list[Future[None]] = []
+
+    def check_output(self, inputs: Iterable[Path]) -> None:
+        """Refuse an output whose replacement would take an input, or anything else unasked, with it."""
+        output = self.output
+        for path in inputs:
+            for spelling in (path.resolve(), path.parent.resolve() / path.name):
+                if spelling.is_relative_to(output) or spelling.is_relative_to(self.root):
+                    raise BadInput(f"The output {output} is or holds the input {path}. Choose another output.")
+        if not output.exists():
+            return
+        if output.is_dir() == self.is_file:
+            raise BadInput(f"{output} is a {'folder' if self.is_file else 'file'}. Choose another output.")
+        if output.is_mount():
+            raise BadInput(f"{output} is a mount point, which cannot be renamed into place. Name a folder inside it.")
+        if self.is_file or any(output.iterdir()):
+            if Path.cwd().is_relative_to(output) or Path.home().is_relative_to(output):
+                raise BadInput(f"{output} holds the current folder or your home. Choose another output.")
+            if not self.overwrite:
+                raise BadInput(f"{output} already holds files. Choose another output, or replace it with --overwrite.")
+
+    @contextmanager
+    def locked(self, inputs: Iterable[Path]) -> Iterator[None]:
+        """Afterwards the staging folder stays only if it holds finished work."""
+        inputs, lock_path = list(inputs), self.root / "lock"
+        if not lock_path.exists() or any(path.resolve().is_relative_to(self.root) for path in inputs):
+            self.check_output(inputs)
+        if self.root.is_symlink() or not {path.name for path in self.root.glob("*")} <= {
+            "lock",
+            "model",
+            "finished",
+            "previous",
+        }:
+            raise BadInput(f"{self.root} is in the way, and is not ours. Move it, or choose another output.")
+        self.root.mkdir(parents=True, exist_ok=True)
+        with lock_path.open("a") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                alone = os.path.samestat(os.fstat(lock.fileno()), lock_path.stat())
+            except (BlockingIOError, FileNotFoundError):
+                alone = False
+            if not alone:
+                raise EnvironmentFailure(
+                    f"Another run is writing {self.output}. Wait for it, or choose another output."
+                )
+            try:
+                self._restore_previous()
+                self.check_output(inputs)
+                yield
+            finally:
+                self._syncer.shutdown()
+                self._restore_previous()
+                if not any(
+                    (self.folder / mark.name).exists() and self._holds(mark.name) for mark in self._finished.glob("*")
+                ):
+                    for part in (self._finished, self.folder, self._previous):
+                        shutil.rmtree(part, ignore_errors=True)
+                    lock_path.unlink()
+                    lock.close()
+                    with suppress(OSError):  # another run may have begun
+                        self.root.rmdir()
+
+    def _restore_previous(self) -> None:
+        if self._previous.exists() and not self.output.exists():
+            self._previous.rename(self.output)
+
+    def _stamp(self, name: str) -> str:
+        status = (self.folder / name).stat()
+        return f"{VERSION} {status.st_ino} {status.st_size} {status.st_mtime_ns}"
+
+    def _holds(self, name: str, digest: str = "", scanned: bool = False) -> bool:
+        try:
+            stamp, recorded, was_scanned = (self._finished / name).read_text().split("\n")
+            return stamp == self._stamp(name) and digest in ("", recorded) and (bool(was_scanned) or not scanned)
+        except (FileNotFoundError, ValueError):
+            return False
+
+    def prepare(self, shards: list[Shard], scan: bool, other_bytes: int = 0) -> list[Shard]:
+        """Clear away all but the shards that are already right, and return the others."""
+        kept = {shard.name for shard in shards if self._holds(shard.name, shard.digest, scan)}
+        shutil.rmtree(self._previous, ignore_errors=True)
+        for folder in (self._finished, self.folder):
+            folder.mkdir(exist_ok=True)
+            for path in folder.iterdir():
+                if path.name not in kept:
+                    shutil.rmtree(path) if path.is_dir() else path.unlink()
+        to_do = [shard for shard in shards if shard.name not in kept]
+        needed, free = sum(shard.size for shard in to_do) + other_bytes, shutil.disk_usage(self.root).free
+        if needed + min(needed, SPARE_BYTES) > free:
+            raise EnvironmentFailure(
+                f"{self.output.parent} has {free / 1e9:.2f} GB free, and the output needs {needed / 1e9:.2f} GB. "
+                "Make room, or choose another disk."
+            )
+        return to_do
+
+    def finish(self, shard: Shard, scanned: bool) -> None:
+        """Record a shard once it is on the disk. The next shard, or the checks, go on meanwhile."""
+
+        def record() -> None:
+            _sync(self.folder / shard.name)
+            (self._finished / shard.name).write_text(
+                f"{self._stamp(shard.name)}\n{shard.digest}\n{'scanned' * scanned}"
+            )
+
+        self._syncs.append(self._syncer.submit(record))
+
+    def wait_for_disk(self) -> None:
+        for sync in self._syncs:
+            sync.result()
+
+    def add_files(self, files: Mapping[str, Any]) -> None:
+        for name, content in files.items():
+            text = content if isinstance(content, str | bytes) else json.dumps(content, indent=2, sort_keys=True) + "\n"
+            (self.folder / name).write_bytes(text.encode(errors="replace") if isinstance(text, str) else text)
+
+    def publish(self) -> None:
+        self.wait_for_disk()
+        for path in (*self.folder.iterdir(), self.folder):
+            _sync(path)
+        self.check_output(())
+        if self.is_file:
+            (self.folder / self.output.name).replace(self.output)
+        elif not (self.output.exists() and _exchanged(self.folder, self.output)):
+            if self.output.exists():
+                self.output.rename(self._previous)
+            self.folder.rename(self.output)
+        _sync(self.output.parent)
+        shutil.rmtree(self._finished)

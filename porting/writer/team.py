@@ -1,0 +1,84 @@
+"""Several processes on one filesystem, as torchrun or `accelerate launch` starts them."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from datetime import timedelta
+from typing import Any
+
+import torch
+
+from porting.errors import EnvironmentFailure
+
+Advance = Callable[[int], None]
+
+
+class Team:
+    """One process alone."""
+
+    rank, size = 0, 1
+
+    def share(self, value: Any) -> Any:
+        """The first process's value."""
+        return value
+
+    def work(self, task: Callable[[Advance], None], progress: Callable[[int], None]) -> None:
+        """Run each process's task to its end. `progress` hears the bytes that all have written."""
+        done = 0
+
+        def advance(count: int) -> None:
+            nonlocal done
+            done += count
+            progress(done)
+
+        task(advance)
+
+
+class LaunchedTeam(Team):
+    def __init__(self) -> None:
+        from accelerate import PartialState
+
+        # Reading and planning take each process its own time. A death is seen at once, as a closed connection.
+        self._state = PartialState(cpu=True, backend="gloo", timeout=timedelta(hours=24))
+        self.rank, self.size = self._state.process_index, self._state.num_processes
+
+    def _together(self, step: Callable[[], Any]) -> None:
+        try:
+            step()
+        except RuntimeError as error:
+            raise EnvironmentFailure("Another process failed or died. Start the job again to resume.") from error
+
+    def share(self, value: Any) -> Any:
+        held = [value]
+        self._together(lambda: torch.distributed.broadcast_object_list(held))
+        return held[0]
+
+    def work(self, task: Callable[[Advance], None], progress: Callable[[int], None]) -> None:
+        done, stopped = 0, threading.Event()
+
+        def advance(count: int) -> None:
+            nonlocal done
+            if stopped.is_set():
+                raise InterruptedError
+            done += count
+
+        with ThreadPoolExecutor(1) as pool:
+            try:
+                running, busy = pool.submit(task, advance), self.size
+                while busy:
+                    wait([running], timeout=0.25)
+                    if finished := running.done():
+                        running.result()
+                    totals = torch.tensor([not finished, done])
+                    self._together(lambda totals=totals: torch.distributed.all_reduce(totals))  # type: ignore[misc]
+                    busy, written = totals.tolist()
+                    progress(written)
+            finally:
+                stopped.set()
+        self._state.destroy_process_group()  # the others may now leave, however long the checks take
+
+
+def team_for(launched: bool) -> Team:
+    return LaunchedTeam() if launched else Team()
