@@ -24,6 +24,13 @@ def _projection(width: int) -> torch.Tensor:
     return torch.randn(width, SKETCH_WIDTH, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
 
 
+def _product(inputs: torch.Tensor, block: torch.Tensor) -> torch.Tensor:
+    """`inputs @ block.T`. torch's usual float32 product is MKL's, which has half oneDNN's speed on AMD processors."""
+    if block.is_cpu and block.numel() > 1 << 16 and torch.backends.mkldnn.is_available():
+        return torch.ops.mkldnn._linear_pointwise(block, inputs, None, "none", [], "").T
+    return inputs @ block.T
+
+
 @dataclass
 class Trace:
     logits: torch.Tensor = field(init=False)
@@ -81,7 +88,7 @@ class Arithmetic:
         outputs = flat.new_empty(len(flat), weight.shape[0])
 
         def multiply(rows: slice) -> None:
-            outputs[:, rows] = flat @ self._wide(self._block(weight, rows)).T
+            outputs[:, rows] = _product(flat, self._wide(self._block(weight, rows)))
 
         slices = self._row_slices(weight)
         for _ in self._pool.map(multiply, slices) if len(slices) > 1 else map(multiply, slices):

@@ -10,7 +10,7 @@ import torch
 from porting.tensors.lazy import LazyTensor, Shape
 
 BLOCK_BYTES = 2 << 20
-TALL_BLOCK_BYTES = 24 << 20
+TALL_BLOCK_BYTES = 16 << 20
 
 
 def blocks(tensor: LazyTensor, limit: int | None = None) -> Iterator[tuple[Shape, Shape]]:
@@ -41,6 +41,8 @@ def equal(first: LazyTensor, second: LazyTensor) -> bool:
 @contextmanager
 def single_threaded() -> Iterator[None]:
     """We share out whole blocks among threads. That is faster than torch's own threads, and gives the same bits."""
+    # Once glibc has freed a block of this size, it reuses smaller ones, and does not map and fault in each anew.
+    torch.empty(30 << 20, dtype=torch.uint8, device="cpu")
     before = torch.get_num_threads()
     torch.set_num_threads(1)
     try:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
+import numpy as np
 import torch
 
 from porting.errors import BadInput
@@ -95,4 +96,5 @@ class Agreed(LazyTensor):
 
 
 def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
-    return raw_bytes(first.contiguous()).tobytes() == raw_bytes(second.contiguous()).tobytes()
+    ours, theirs = (np.frombuffer(raw_bytes(block.contiguous()), np.uint8) for block in (first, second))
+    return np.array_equal(ours, theirs)

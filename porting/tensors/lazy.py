@@ -28,7 +28,8 @@ def raw_bytes(block: torch.Tensor) -> memoryview:
 def finite(block: torch.Tensor) -> bool:
     if not block.is_floating_point() or not block.numel():
         return True
-    return all(math.isfinite(extreme) for extreme in torch.aminmax(block))
+    # A sum is the cheapest pass, and only one that overflows needs a second look.
+    return math.isfinite(block.sum()) or all(math.isfinite(extreme) for extreme in torch.aminmax(block))
 
 
 def replaced(values: Shape, axis: int, value: int) -> Shape:

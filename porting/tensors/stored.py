@@ -1,12 +1,13 @@
-"""Tensors that lie in a file, read with positional reads so that no page stays mapped."""
+"""Tensors that lie in a file. No page of it stays mapped."""
 
 from __future__ import annotations
 
 import bisect
 import math
+import mmap
 import os
 import stat
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -19,10 +20,9 @@ from porting import limits
 from porting.errors import BadInput, damaged
 from porting.tensors.lazy import LazyTensor, Shape, raw_bytes, row_major
 
-Read = Callable[[int, memoryview], None]
-TILE_BYTES = 512 << 10
-SKIPPED_BYTES = 256
-"""A gap of this size is cheaper to read through than to ask for another read."""
+TILE_BYTES = 2 << 20
+"""Stays in the processor's cache while it is transposed or spread."""
+WINDOW_BYTES = 8 << 20
 
 
 @dataclass(frozen=True)
@@ -43,28 +43,36 @@ class File:
         return cls(path.absolute(), status.st_size, status.st_mtime_ns)
 
     @contextmanager
-    def reader(self) -> Iterator[Read]:
-        def read(offset: int, buffer: memoryview) -> None:
-            while (count := os.preadv(descriptor, [buffer], offset)) < len(buffer):
-                if not count:
-                    raise damaged(self.path, "the file ends too early")
-                offset, buffer = offset + count, buffer[count:]
-
+    def _opened(self) -> Iterator[int]:
         descriptor = os.open(self.path, os.O_RDONLY)
         try:
             status = os.fstat(descriptor)
             if (status.st_size, status.st_mtime_ns) != (self.size, self.modified):
                 raise BadInput(f"{self.path}: the file changed while it was read. Wait until it is saved, then retry.")
-            yield read
+            yield descriptor
         finally:
             os.close(descriptor)
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        with self._opened() as descriptor:
+            while (count := os.preadv(descriptor, [buffer], offset)) < len(buffer):
+                if not count:
+                    raise damaged(self.path, "the file ends too early")
+                offset, buffer = offset + count, buffer[count:]
+
+    def mapped(self, offset: int, count: int, dtype: torch.dtype) -> torch.Tensor:
+        """A small window, for picking columns: a read for each row would cost more than the copying."""
+        skipped = offset % mmap.ALLOCATIONGRANULARITY
+        with self._opened() as descriptor:
+            length = skipped + count * dtype.itemsize
+            window = mmap.mmap(descriptor, length, access=mmap.ACCESS_COPY, offset=offset - skipped)
+        return torch.frombuffer(window, dtype=dtype, offset=skipped)
 
     def bytes_at(self, offset: int, length: int) -> bytearray:
         if not 0 <= offset <= offset + length <= self.size:
             raise damaged(self.path, "the file ends too early")
         data = bytearray(length)
-        with self.reader() as read:
-            read(offset, memoryview(data))
+        self.read_into(offset, memoryview(data))
         return data
 
     def pieces(self, start: int = 0, stop: int | None = None, step: int = 1 << 20) -> Iterator[bytearray]:
@@ -97,18 +105,14 @@ class Latin1Text:
             raise damaged(self.path, f"an array holds {counts[-1]} bytes where its shape needs {self.size}")
         return counts, places
 
-    @contextmanager
-    def reader(self) -> Iterator[Read]:
-        def read(offset: int, buffer: memoryview) -> None:
-            counts, places = self._marks
-            first, last = bisect.bisect_right(counts, offset) - 1, bisect.bisect_left(counts, offset + len(buffer))
-            try:
-                data = self.file.bytes_at(places[first], places[last] - places[first]).decode().encode("latin-1")
-            except UnicodeError as error:
-                raise damaged(self.path, "an array's bytes are garbled") from error
-            buffer[:] = data[offset - counts[first] :][: len(buffer)]
-
-        yield read
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        counts, places = self._marks
+        first, last = bisect.bisect_right(counts, offset) - 1, bisect.bisect_left(counts, offset + len(buffer))
+        try:
+            data = self.file.bytes_at(places[first], places[last] - places[first]).decode().encode("latin-1")
+        except UnicodeError as error:
+            raise damaged(self.path, "an array's bytes are garbled") from error
+        buffer[:] = data[offset - counts[first] :][: len(buffer)]
 
 
 def stored(
@@ -154,31 +158,36 @@ class Stored(LazyTensor):
         offset = self.offset + sum(index * stride for index, stride in zip(start, self.strides)) * self.dtype.itemsize
         axes = sorted((axis for axis, size in enumerate(out.shape) if size > 1), key=lambda axis: -self.strides[axis])
         in_file_order = out.as_strided([out.shape[axis] for axis in axes], [out.stride(axis) for axis in axes])
-        with self.file.reader() as read:
-            _gather(read, offset, tuple(self.strides[axis] for axis in axes), in_file_order)
+        _gather(self.file, offset, tuple(self.strides[axis] for axis in axes), in_file_order)
 
 
-def _gather(read: Read, offset: int, strides: Shape, out: torch.Tensor) -> None:
-    if strides == row_major(out.shape) and out.is_contiguous():
-        return read(offset, raw_bytes(out))
+def _gather(file: File | Latin1Text, offset: int, strides: Shape, out: torch.Tensor) -> None:
+    """`strides` fall from the first axis to the last."""
+    is_one_run = strides == row_major(out.shape)
+    if is_one_run and out.is_contiguous():
+        return file.read_into(offset, raw_bytes(out))
     item, step = out.itemsize, strides[0]
     row = _span(out.shape[1:], strides[1:])
-    if row * item > TILE_BYTES or (row - out[0].numel()) * item > SKIPPED_BYTES:
+    if row * item > WINDOW_BYTES:
         for index in range(len(out)):
-            _gather(read, offset + index * step * item, strides[1:], out[index])
+            _gather(file, offset + index * step * item, strides[1:], out[index])
         return None
-    # A tile stays in the processor's cache while it is transposed or spread into `out`.
-    one_read = (step - row) * item <= SKIPPED_BYTES
-    pitch = step if one_read else row
-    height = min(len(out), max(1, TILE_BYTES // (max(pitch, 1) * item)))
-    tile = torch.empty((height - 1) * pitch + row, dtype=out.dtype, device="cpu")
-    buffer = raw_bytes(tile)
+    height = max(1, min(TILE_BYTES // (out[0].numel() * item), WINDOW_BYTES // (max(step, 1) * item)))
     for first in range(0, len(out), height):
-        part = out[first : first + height]
-        if one_read:
-            read(offset + first * step * item, buffer[: ((len(part) - 1) * pitch + row) * item])
+        part, start = out[first : first + height], offset + first * step * item
+        count = (len(part) - 1) * step + row
+        if is_one_run or not isinstance(file, File):
+            window = torch.empty(count, dtype=out.dtype, device="cpu")
+            file.read_into(start, raw_bytes(window))
         else:
-            for index in range(len(part)):
-                read(offset + (first + index) * step * item, buffer[index * row * item : (index + 1) * row * item])
-        part.copy_(tile.as_strided(part.shape, (pitch, *strides[1:])))
+            window = file.mapped(start, count, out.dtype)
+        _spread(window.as_strided(part.shape, strides), part)
     return None
+
+
+def _spread(tile: torch.Tensor, out: torch.Tensor) -> None:
+    if tile.ndim == 2 and out.stride(0) == 1 and tile.stride(0) * tile.itemsize % 256 == 0:
+        # A column of such rows falls into a few cache sets, which makes transposing five times slower.
+        width = tile.shape[1]
+        tile = tile.new_empty(len(tile), width + -width % 128 + 32)[:, :width].copy_(tile)
+    out.copy_(tile)
