@@ -11,6 +11,12 @@ OUTPUTS, INPUTS = Cut(-1), Cut(0, whole_bias=True)
 KV_OUTPUTS = Cut(-1, whole=to.kv_rows)  # PaddleNLP leaves whole what the ranks do not divide
 GATE_UP_OUTPUTS = Cut(-1, parts=(1, 1))
 
+
+def head_is_embedding(facts: Facts) -> bool:
+    """A tied head is stored too, as [vocab, hidden]."""
+    return facts["tie_word_embeddings"] if facts.recorded is None else facts.settings.get("tie_word_embeddings", False)
+
+
 RULES = [
     Rule("{model}.embed_tokens", to.EMBEDDING, Cut(0, whole=to.vocabulary)),
     Rule(LAYER + "input_layernorm", to.INPUT_NORM),
@@ -25,7 +31,7 @@ RULES = [
     Rule((LAYER + "mlp.gate_up_fused_proj", LAYER + "mlp.up_gate_proj"), (to.GATE, to.UP), GATE_UP_OUTPUTS, (T, Fused((1, 1)))),
     Rule(LAYER + "mlp.down_proj", to.DOWN, INPUTS, T),
     Rule("{model}.norm", to.NORM),
-    Rule("lm_head", to.HEAD, Cut(0, whole=to.vocabulary), when=lambda facts: facts.settings.get("tie_word_embeddings")),
+    Rule("lm_head", to.HEAD, Cut(0, whole=to.vocabulary), when=head_is_embedding),
     Rule("lm_head", to.HEAD, Cut(-1, whole=to.vocabulary), T),
 ]  # fmt: skip
 
@@ -36,7 +42,7 @@ CONFIG: dict[str, Any] = {
     "num_hidden_layers": Read(("num_hidden_layers", "num_layers")),
     "num_attention_heads": Read(),
     "num_key_value_heads": Read(absent=to.heads),
-    "head_dim": Read(absent=to.EVEN_HEADS.value),
+    "head_dim": Read(absent=to.EVEN_HEADS),
     "hidden_act": "silu",
     "rms_norm_eps": Read(absent=1e-6),
     "rope_theta": Read(absent=1e4, convert=float),

@@ -21,6 +21,11 @@ from porting.tensors import File
 class _Yaml(yaml.SafeLoader):
     """PyYAML follows YAML 1.1, in which `1e-5` is a string."""
 
+    def flatten_mapping(self, node: yaml.MappingNode) -> None:
+        super().flatten_mapping(node)
+        if len(node.value) > limits.YAML_BYTES // 100:
+            raise ValueError("its merge keys multiply beyond the limit")
+
 
 _Yaml.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+\.?\d*[eE][-+]?\d+$"), list("-+0123456789")
@@ -28,7 +33,19 @@ _Yaml.add_implicit_resolver(
 
 
 def parse_yaml(text: str) -> Any:
-    return yaml.load(text, _Yaml)
+    return _bounded(yaml.load(text, _Yaml))
+
+
+def _bounded(values: Any) -> Any:
+    """Anchors let a few lines stand for more values than fit in memory."""
+    level, seen = [values], 0
+    for _ in range(limits.NESTING):
+        nested = [value.values() if isinstance(value, dict) else value for value in level if isinstance(value, dict | list)]
+        if (seen := seen + sum(map(len, nested))) > limits.YAML_BYTES:
+            break
+        if not (level := [value for inner in nested for value in inner]):
+            return values
+    raise ValueError(f"it is over the limit of {limits.NESTING} levels or {limits.YAML_BYTES:,} values")
 
 
 class Folder:
@@ -74,11 +91,17 @@ class Folder:
     def folders_like(self, pattern: str) -> list[re.Match[str]]:
         return self._matching(pattern, folders=True)
 
-    def files(self, names: Iterable[str]) -> list[File]:
-        return [File.at(path) for path in self._fetch(list(names))]
+    def files(self, names: Iterable[str], may_be_empty: bool = False) -> list[File]:
+        files = [File.at(path) for path in self._fetch(list(names))]
+        for file in files:
+            if not (file.size or may_be_empty):
+                raise damaged(file.path, "the file is empty")
+            if file.size < 1024 and file.bytes_at(0, file.size).startswith(b"version https://git-lfs"):
+                raise BadInput(f"{file.path}: this is a Git LFS pointer, not the file. Run `git lfs pull`.")
+        return files
 
-    def file(self, name: str) -> File:
-        return self.files([name])[0]
+    def file(self, name: str, may_be_empty: bool = False) -> File:
+        return self.files([name], may_be_empty)[0]
 
     def confined(self, name: str) -> str:
         """A name that the checkpoint itself gave, once it is known not to lead to other people's files."""
@@ -96,16 +119,13 @@ class Folder:
         return name
 
     def text(self, name: str, limit: int = limits.HEADER_BYTES) -> str:
-        file = self.file(name)
+        file = self.file(name, may_be_empty=not name.endswith(".json"))
         if file.size > limit:
             raise BadInput(f"{file.path}: it is over the limit of {limit:,} bytes for a file of its kind.")
         try:
-            text = file.path.read_text(encoding="utf-8-sig")
+            return file.path.read_text(encoding="utf-8-sig")
         except UnicodeError as error:
             raise BadInput(f"{file.path}: it is not UTF-8 text. Save it as UTF-8.") from error
-        if text.startswith("version https://git-lfs"):
-            raise BadInput(f"{file.path}: this is a Git LFS pointer, not the file. Run `git lfs pull`.")
-        return text
 
     def settings(self, name: str) -> dict[str, Any]:
         """A JSON or YAML file that holds a mapping."""

@@ -13,7 +13,6 @@ from porting.rules import (
     Drop,
     Facts,
     Fused,
-   
     Rows,
     Rule,
     Tokens,

@@ -7,12 +7,15 @@ from torch import nn
 from transformers import DynamicCache, GenerationMixin, PretrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
 
+# transformers renamed past_key_values to cache during its fifth release. Both are taken.
+CACHE = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
+
 
 class CodeGeeXConfig(PretrainedConfig):
     """`num_hidden_layers` counts the top query layer, since that has a cache of its own."""
 
     model_type = "codegeex"
-    keys_to_ignore_at_inference = ["past_key_values"]
+    keys_to_ignore_at_inference = [CACHE]
 
     def __init__(
         self,
@@ -107,10 +110,11 @@ class CodeGeeXModel(CodeGeeXPreTrainedModel):
         past_key_values: Any = None,
         inputs_embeds: torch.Tensor | None = None,
         use_cache: bool | None = None,
+        cache: Any = None,
         **kwargs: Any,
     ) -> BaseModelOutputWithPast:
         hidden = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
-        cache = past_key_values
+        cache = past_key_values if cache is None else cache
         if cache is None and (self.config.use_cache if use_cache is None else use_cache):
             cache = DynamicCache()
         batch, length = hidden.shape[:2]
@@ -130,7 +134,7 @@ class CodeGeeXModel(CodeGeeXPreTrainedModel):
         hidden = hidden if norm_last else self.norm(hidden)
         hidden = self.top_query_layer(hidden, visible, cache, self.embed_top_queries(position_ids))
         hidden = self.norm(hidden) if norm_last else hidden
-        return BaseModelOutputWithPast(last_hidden_state=hidden, past_key_values=cache)
+        return BaseModelOutputWithPast(last_hidden_state=hidden, **{CACHE: cache})
 
 
 class CodeGeeXForCausalLM(CodeGeeXPreTrainedModel, GenerationMixin):
@@ -151,10 +155,11 @@ class CodeGeeXForCausalLM(CodeGeeXPreTrainedModel, GenerationMixin):
         inputs_embeds: torch.Tensor | None = None,
         labels: torch.Tensor | None = None,
         use_cache: bool | None = None,
+        cache: Any = None,
         logits_to_keep: int = 0,
         **kwargs: Any,
     ) -> CausalLMOutputWithPast:
-        body = self.model(input_ids, attention_mask, position_ids, past_key_values, inputs_embeds, use_cache)
+        body = self.model(input_ids, attention_mask, position_ids, past_key_values, inputs_embeds, use_cache, cache)
         logits = self.lm_head(body.last_hidden_state[:, -logits_to_keep:])
         loss = None if labels is None else self.loss_function(logits, labels, self.config.vocab_size, **kwargs)
-        return CausalLMOutputWithPast(loss=loss, logits=logits, past_key_values=body.past_key_values)
+        return CausalLMOutputWithPast(loss=loss, logits=logits, **{CACHE: body.get(CACHE)})

@@ -18,7 +18,7 @@ from porting.rules import (
     PlusOne,
     Read,
     Resized,
-    RopePairs,
+    RopePairs, Rows,
     Rule,
     Unsupported,
 )  # fmt: skip
@@ -165,7 +165,7 @@ MEGATRON = Dialect(
             ),
             "group_query_attention and num_query_groups",
         ),
-        "head_dim": Read("kv_channels", absent=to.EVEN_HEADS.value),
+        "head_dim": Read("kv_channels", absent=to.EVEN_HEADS),
         "hidden_act": Derived(activation, "swiglu"),
         "rms_norm_eps": Read(("norm_epsilon", "layernorm_epsilon")),
         "rope_theta": Read(("rotary_base", "rope_theta"), 1e4, float),
@@ -205,7 +205,7 @@ MINDFORMERS_CORE = Dialect(
         "fused_order": Choice(["interleaved", "stacked"], "training interleaves the fused rows", first_is_default=True)
     },
     config={
-        "vocab_size": Read(absent=lambda facts: facts.shape(*EMBEDDING)[0]),
+        "vocab_size": Read(absent=Rows(EMBEDDING[0])),
         "hidden_size": Read(),
         "intermediate_size": Read(("intermediate_size", "ffn_hidden_size")),
         "num_hidden_layers": Read(("num_hidden_layers", "num_layers")),

@@ -46,8 +46,8 @@ def rope_scaling(facts: Facts) -> dict[str, Any] | None:
 
 
 def rope_theta(facts: Facts) -> float:
-    """The first Mistral 7B, the only one with a window and no base, used 10000; Mistral's code now uses a million."""
-    return 1e4 if to.is_a("Llama")(facts) or facts["sliding_window"] else 1e6
+    """The first Mistral 7B, known by its window, used 10000; Mistral's code now uses a million."""
+    return 1e4 if to.is_a("Llama")(facts) or facts["sliding_window"] == 4096 else 1e6
 
 
 def context_length(facts: Facts) -> int:
@@ -90,14 +90,14 @@ META = Dialect(
     rank_count=lambda facts: to.heads(facts) * facts["head_dim"] // facts.shape(LAYER + "attention.wq")[0],
     config={
         "vocab_size": Rows("tok_embeddings"),
-        "hidden_size": Read("dim", absent=lambda facts: facts.shape("norm")[0]),
+        "hidden_size": Read("dim", absent=Rows("norm")),
         "intermediate_size": Derived(
             lambda facts: facts.shape(LAYER + "feed_forward.w1", "{rest}.experts.0.w1")[0], "the shape of w1"
         ),
-        "num_hidden_layers": Read("n_layers", absent=lambda facts: facts.count(LAYER + "ffn_norm")),
+        "num_hidden_layers": Read("n_layers", absent=Derived(lambda facts: facts.count(LAYER + "ffn_norm"))),
         "num_attention_heads": Read("n_heads"),
         "num_key_value_heads": Read("n_kv_heads", absent=to.heads),
-        "head_dim": Read(absent=to.EVEN_HEADS.value),
+        "head_dim": Read(absent=to.EVEN_HEADS),
         "hidden_act": "silu",
         "rms_norm_eps": Read("norm_eps"),
         "rope_theta": Read(absent=rope_theta, convert=float),

@@ -15,7 +15,7 @@ from porting.rules import (
     Fused,
     Only,
     Read,
-    RopePairs,
+    RopePairs, Rows,
     Rule,
     Unsupported,
 )  # fmt: skip
@@ -123,9 +123,9 @@ MINDFORMERS = Dialect(
         ),
     },
     config={
-        "vocab_size": Read(absent=lambda facts: facts.shape("{rest}.embedding_weight")[0]),
-        "hidden_size": Read(absent=lambda facts: facts.shape("model.norm_out")[0]),
-        "intermediate_size": Derived(lambda facts: facts.shape(LAYER + "feed_forward.w2")[1], "the shape of w2"),
+        "vocab_size": Read(absent=Rows("{rest}.embedding_weight")),
+        "hidden_size": Read(absent=Rows("model.norm_out")),
+        "intermediate_size": Rows(LAYER + "feed_forward.w2", axis=1),
         "num_hidden_layers": Read("num_layers", 32),
         "num_attention_heads": Read("num_heads", 32),
         "num_key_value_heads": Read("n_kv_heads", absent=to.heads),

@@ -27,7 +27,7 @@ class Meta(Decoder):
         self.heads, self.eps = self.setting("num_attention_heads", "n_heads"), self.setting("rms_norm_eps", "norm_eps")
         window = params.get("sliding_window") or params.get("_sliding_window")
         self.window = window[0] if isinstance(window, list) else window
-        self.theta = self.setting("rope_theta", absent=1e6 if "hidden_dim" in params and not window else 1e4)
+        self.theta = self.setting("rope_theta", absent=1e6 if "hidden_dim" in params and window != 4096 else 1e4)
         if params.get("use_scaled_rope"):
             small = (params["dim"], params["n_layers"]) in ((2048, 16), (3072, 28))
             self.scaling = _llama3(
@@ -197,9 +197,8 @@ class PaddleNLP(Decoder):
             self.theta *= config["rope_scaling_factor"] ** (size / (size - 2))
 
     def stored_in_out(self, name: str) -> bool:
-        return "embed_tokens" not in name and not (
-            name == "lm_head.weight" and self.settings.get("tie_word_embeddings")
-        )
+        tied = (self.settings or self.given).get("tie_word_embeddings")
+        return "embed_tokens" not in name and not (name == "lm_head.weight" and tied)
 
     def qkv_groups(self) -> int:
         return self.kv_heads

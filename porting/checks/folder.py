@@ -42,10 +42,11 @@ def _attempt(run: Callable[[], Trace]) -> Trace:
 
 
 class FolderChecks:
-    """`has_source` is false where the plan only describes the folder itself."""
+    """`found` describes a folder that we did not just write. Where that has no source, it is also the `plan`."""
 
-    def __init__(self, folder: Path, planner: Planner, plan: Plan, bench: Bench, has_source: bool = True) -> None:
-        self.folder, self.planner, self.plan, self.bench, self.has_source = folder, planner, plan, bench, has_source
+    def __init__(self, folder: Path, planner: Planner, plan: Plan, bench: Bench, found: Plan | None = None) -> None:
+        self.folder, self.planner, self.plan, self.bench, self.found = folder, planner, plan, bench, found
+        self.has_source = plan is not found
 
     def run(self) -> list[Check]:
         self.bench.options.tell("Loading the result")
@@ -69,10 +70,11 @@ class FolderChecks:
         return [*checks, tokenizer]
 
     def _load(self) -> Check:
-        architecture = self.plan.architecture
+        architecture = (self.found or self.plan).architecture
+        config = self.found and self.found.target and self.found.target.model.config
         assert architecture
         try:
-            model, faults = load_without_weights(self.folder, architecture)
+            model, faults = load_without_weights(self.folder, architecture, config)
         except Exception as error:
             return Check("load", "failed", f"{architecture.auto_class} cannot load it: {cause_of(error)}")
         if type(model).__name__ != architecture.name:

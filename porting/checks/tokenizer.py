@@ -3,24 +3,19 @@
 from pathlib import Path
 from typing import Any
 
-import transformers
-
 from porting.errors import cause_of
 from porting.folders import Folder
 from porting.plan.token_ids import as_list
 from porting.report import Check
+from porting.target.tokenizers import load_folder
 from porting.tokenizer import Tokenizer, probes
-
-
-def load_tokenizer(folder: Path) -> Any:
-    return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 
 
 def check_tokenizer(folder: Path, source: Tokenizer | None, model: Any, stops_are_given: bool) -> tuple[Check, Any]:
     if source is None:
         return Check("tokenizer", "skipped", "none was found, so the folder has none; give one with --tokenizer"), None
     try:
-        loaded = load_tokenizer(folder)
+        loaded = load_folder(folder)
     except Exception as error:
         return Check("tokenizer", "failed", f"AutoTokenizer cannot load it: {cause_of(error)}"), None
     texts = probes(loaded.eos_token)

@@ -14,10 +14,6 @@ Kind = Literal["torch", "safetensors", "paddle", "mindspore"]
 
 def kind_of(file: File) -> Kind:
     head = file.bytes_at(0, min(file.size, 64))
-    if not head:
-        raise damaged(file.path, "the file is empty")
-    if head.startswith(b"version https://git-lfs"):
-        raise BadInput(f"{file.path}: this is a Git LFS pointer, not the file. Run `git lfs pull` in its repository.")
     if head[8:9] == b"{" and not any(head[4:8]):
         return "safetensors"
     if head.startswith(ZIP_MAGIC) or LEGACY_MAGIC in head:

@@ -33,7 +33,7 @@ def licence_of(folders: Iterable[Folder]) -> dict[str, str]:
     stated = []
     for folder in folders:
         card = (
-            folder.file("README.md").path.read_text("utf-8-sig", "replace") if folder.files_like(r"README\.md") else ""
+            folder.file("README.md", True).path.read_text("utf-8-sig", "replace") if folder.files_like(r"README\.md") else ""
         )
         try:
             head = parse_yaml(found[1]) if (found := re.match(r"---\n(.{0,20000}?\n)---", card, re.DOTALL)) else None

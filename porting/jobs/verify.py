@@ -40,7 +40,7 @@ def verify(model: PathLike, source: PathLike | None, options: Options) -> Report
         model, Options(progress=options.progress, trust_remote_code=options.trust_remote_code) if source else options
     )
     planner = Planner(own)
-    plan = planner.plan()
+    plan = found = planner.plan()
     if plan.checkpoint.dialect or plan.checkpoint.saved.framework != "plain" or not plan.target:
         raise BadInput(
             *plan.problems, f"{model} is no transformers folder. Convert it with `port-model SOURCE OUTPUT`."
@@ -56,9 +56,9 @@ def verify(model: PathLike, source: PathLike | None, options: Options) -> Report
     with Arithmetic.open(options) as arithmetic, checksums_beside(inputs) as checksums:
         bench = Bench.set_up(inputs, arithmetic)
         if source:
-            own_tokenizer, plan = plan.tokenizer, settle(planner, bench)
-            plan.tokenizer = own_tokenizer and (plan.tokenizer or own_tokenizer)
-        report.checks += FolderChecks(own.base.saved.files[0].path.parent, planner, plan, bench, bool(source)).run()
+            plan = settle(planner, bench)
+            plan.tokenizer = found.tokenizer and (plan.tokenizer or found.tokenizer)
+        report.checks += FolderChecks(own.base.saved.files[0].path.parent, planner, plan, bench, found).run()
         report.checks += checksums()
     report.inputs = [replace(own.described[0], role="model"), *inputs.described[0 if source else 1 :]]
     if options.plot and not plot(report.checks, options.plot):

@@ -102,7 +102,10 @@ class Entry:
 
 @dataclass(frozen=True)
 class Read(Entry):
-    """A recorded setting: by default the one with the row's own key. `absent` is the source framework's default."""
+    """A recorded setting: by default the one with the row's own key.
+
+    `absent` is the source framework's default, which holds only if the source has settings at all; or another entry.
+    """
 
     keys: str | tuple[str, ...] = ()
     absent: Any = NOTHING
@@ -113,7 +116,9 @@ class Read(Entry):
         for spelling in keys:
             if facts.settings.get(spelling) is not None:
                 return Value(self.convert(facts.settings[spelling]), "read", spelling)
-        if facts.recorded is None and self.absent is not None and not callable(self.absent):
+        if isinstance(self.absent, Entry):
+            return self.absent.resolve(key, facts)
+        if facts.recorded is None and self.absent is not None:
             raise Unknown(key, "no file with the model's settings was found")
         if self.absent is NOTHING:
             raise Unknown(key, f"the source does not record {some(keys)}")

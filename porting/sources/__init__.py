@@ -12,6 +12,7 @@ from porting.sources.base import Request, Saved, Source
 from porting.sources.plain import entry_file
 
 MARKERS = ("latest", "latest_universal", "latest_checkpointed_iteration.txt")
+SIDE_FILES = ("config.json", "params.json", "adapter_config.json", *MARKERS)
 STEP = re.compile(
     r"global_step_?\d+.*|iter_\d+|release|checkpoint(_network)?|actor|pytorch_model_fsdp_0|original|step.?\d+"
 )
@@ -57,8 +58,10 @@ def read_source(
     """Walk down from what the user gave to one step of one run, and read it."""
     chain, file = [location.folder], location.file
     notes: list[str] = []
-    if re.fullmatch(r"pp\d+", location.folder.name):  # one stage stands for all
-        chain, file = [location.folder.parent], None
+    if file in SIDE_FILES:
+        file = None
+    if re.fullmatch(r"pp\d+|mp_rank_[\d_]+", chain[0].name) or (file is None and re.fullmatch(r"rank_\d+", chain[0].name)):
+        chain, file = [chain[0].parent], None  # one rank's folder stands for all
     for _ in range(6):
         folder = chain[0]
         step = None if file else _step_folder(folder, tag) if tag else _marked_step(folder, notes)

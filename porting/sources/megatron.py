@@ -139,9 +139,7 @@ def _distributed(folder: Folder) -> Saved | None:
 
 def read(request: Request) -> Saved | None:
     folder = request.folder
-    if request.file in (None, FILE) and re.fullmatch(RANK, folder.name) and FILE in folder:
-        folder = folder.parent
-    elif request.file not in (None, ".metadata", "metadata.json", "common.pt"):
+    if request.file not in (None, ".metadata", "metadata.json", "common.pt"):
         return None
     with reading(folder, "a whole Megatron checkpoint"):
         if folder.folders_like(RANK):

@@ -191,6 +191,8 @@ def read(request: Request) -> Saved | None:
         trainer_files = [found for found in folder.files_like(STEP_FILE) if found[1]]
         if request.file is None and trainer_files:
             request = replace(request, file=_step_file(folder, request.tag)[0])
+        elif request.tag:
+            return None
         if written_by(request) not in ("mindspore", "ms"):
             return None
     given = _model_config(request.config)

@@ -51,7 +51,7 @@ def _shards(request: Request, config: dict[str, Any]) -> Saved:
             held[rank].setdefault(key, []).append((f"{key} of {name}", tensor))
     joined: list[Tensors] = [{key: Agreed.among(copies) for key, copies in rank.items()} for rank in held]
     layers = config.get("num_hidden_layers")
-    if depth > 1 and layers and not any(f".layers.{layers - 1}." in name for name in joined[0]):
+    if "pp" in template and layers and not any(f".layers.{layers - 1}." in name for name in joined[0]):
         raise BadInput(f"{folder}: a stage is missing: {template.format(0, depth)}. Copy all stages into place.")
     return Saved(
         "paddle",

@@ -21,14 +21,22 @@ def _without_progress_bar() -> Iterator[None]:
 
 
 @_without_progress_bar()
-def load_without_weights(folder: Path, architecture: Architecture) -> tuple[Any, dict[str, list[str]]]:
-    """`from_pretrained` onto the meta device: it goes through every name and shape, and keeps no values."""
-    model, outcome = getattr(transformers, architecture.auto_class).from_pretrained(
+def load_without_weights(
+    folder: Path, architecture: Architecture, config: Any = None
+) -> tuple[Any, dict[str, list[str]]]:
+    """`from_pretrained` onto the meta device: it goes through every name and shape, and keeps no values.
+
+    A folder that we did not write comes with the `config` that we built from it, so that it cannot name code to run.
+    """
+    is_ours = config is None
+    auto = getattr(transformers, architecture.auto_class)
+    model, outcome = (auto if is_ours or not architecture.code else architecture.model_class).from_pretrained(
         folder,
+        config=config,
         device_map="meta",
         dtype=torch.float32,
         output_loading_info=True,
-        trust_remote_code=bool(architecture.code),
+        trust_remote_code=is_ours and bool(architecture.code),
         use_kernels=False,
     )
     return model, {kind: sorted(map(str, names)) for kind, names in outcome.items() if names}

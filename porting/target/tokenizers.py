@@ -24,10 +24,14 @@ def is_known_class(name: str) -> bool:
     return bool(name) and tokenizer_class_from_name(name.removesuffix("Fast")) is not None
 
 
+def load_folder(folder: Path) -> Any:
+    return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+
+
 def load_auto(files: Mapping[str, bytes], model_type: str | None) -> Any:
     config = {"config.json": json.dumps({"model_type": model_type}).encode()} if model_type else {}
     with _laid_out({**files, **config}) as folder:
-        return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        return load_folder(folder)
 
 
 def saved_files(tokenizer: Any) -> dict[str, bytes]:
@@ -42,16 +46,13 @@ def convert_sentencepiece(model: bytes, legacy: bool) -> Any:
         return transformers.TokenizersBackend.from_pretrained(folder, legacy=legacy).backend_tokenizer
 
 
-def convert_tiktoken(ranks: Mapping[bytes, int]) -> tuple[Any, str]:
+def convert_tiktoken(ranks: Mapping[bytes, int], pattern: str | None = None) -> tuple[Any, str]:
     """The tokenizer and its splitting pattern. tiktoken's own loader caches by path, and can return an older file."""
     from transformers.convert_slow_tokenizer import TikTokenConverter
 
     converter = TikTokenConverter(extra_special_tokens=[])
+    converter.pattern = pattern or converter.pattern
     converter.load_tiktoken_bpe = lambda _: ranks
     return converter.converted(), converter.pattern
 
 
-def convert_tekken(path: Path) -> Any:
-    from transformers.integrations.mistral.tokenizer import MistralConverter
-
-    return MistralConverter(str(path)).converted()

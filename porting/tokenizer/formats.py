@@ -24,6 +24,11 @@ MAIN_FILES = (
 )
 COMPANIONS = r"merges\.txt|vocab\.(json|txt)|(source|target)\.spm|bpe\.codes"
 ROLES = ("bos", "eos", "unk", "pad", "sep", "cls", "mask")
+TEKKEN_NAMED = """
+    <unk> <s> </s> [INST] [/INST] [AVAILABLE_TOOLS] [/AVAILABLE_TOOLS] [TOOL_RESULTS] [/TOOL_RESULTS] [TOOL_CALLS] [IMG]
+    <pad> [IMG_BREAK] [IMG_END] [PREFIX] [MIDDLE] [SUFFIX] [SYSTEM_PROMPT] [/SYSTEM_PROMPT] [TOOL_CONTENT]
+"""
+"""For the early files, which list none."""
 LLAMA_3_NAMED = {
     0: "begin_of_text",
     1: "end_of_text",
@@ -104,8 +109,6 @@ def _read(folder: Folder, name: str) -> Original:
         _read_through_transformers(original, folder, name)
     elif re.match(rb"[A-Za-z0-9+/=]+ \d+\r?\n", content := folder.file(name).path.read_bytes()):
         _read_tiktoken(original, content)
-    elif content.startswith(b"version https://git-lfs"):
-        raise BadInput(f"{folder}/{name}: this is a Git LFS pointer, not the file. Run `git lfs pull`.")
     elif not named.lower().startswith("llama") and library.is_known_class(named):
         _read_through_transformers(original, folder, name)
     else:
@@ -161,7 +164,13 @@ def _read_tekken(original: Original, folder: Folder, name: str) -> None:
     tekken = folder.settings(name)
     specials, size = (tekken["config"][key] for key in ("default_num_special_tokens", "default_vocab_size"))
     ranks = {base64.b64decode(entry["token_bytes"]): entry["rank"] for entry in tekken["vocab"][: size - specials]}
-    original.backend = library.convert_tekken(folder.file(name).path)
+    named = [token["token_str"] for token in tekken.get("special_tokens") or ()] or TEKKEN_NAMED.split()
+    names = named + [f"<SPECIAL_{number}>" for number in range(len(named), min(specials, size, 100_000))]
+    shifted = {token: rank + specials for token, rank in ranks.items()}
+    spec = json.loads(library.convert_tiktoken(shifted, tekken["config"]["pattern"])[0].to_str())
+    spec["model"]["vocab"] |= {text: number for number, text in enumerate(names)}  # they go before the ordinary tokens
+    original.backend = tokenizers.Tokenizer.from_str(json.dumps(spec))
+    original.backend.add_special_tokens(names)
     original.encode, original.encoder = _tiktoken_encoder(ranks, tekken["config"]["pattern"], specials), "tiktoken"
     original.settings = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>", **original.settings}
     original.ends = _ends(original.settings, adds_bos=True)

@@ -1,0 +1,153 @@
+"""Tokenizers, through AutoTokenizer on the finished folder."""
+
+import base64
+import json
+import shutil
+
+import pytest
+import sentencepiece
+import tokenizers
+import transformers
+from support import CASES, Case, downloaded, edit_json, read_json, tiny
+
+import porting
+from porting.folders import Folder
+from porting.maps import chosen
+from porting.rules import Tokens
+from porting.tokenizer import assemble, find_tokenizer
+
+SENTENCEPIECE = CASES / "meta-llama2-mp2/source/tokenizer.model"
+TIKTOKEN = CASES / "meta-llama3-mp2/source/tokenizer.model"
+
+
+def loaded(folder):
+    return transformers.AutoTokenizer.from_pretrained(folder)
+
+
+def converted(source, tokens, out):
+    out.mkdir()
+    tokenizer = assemble(find_tokenizer([Folder(source)]), tokens)
+    for name, content in tokenizer.files.items():
+        (out / name).write_bytes(content)
+    return loaded(out)
+
+
+@pytest.mark.parametrize(("name", "stops"), [("meta-llama2-mp2", 2), ("meta-llama3-mp2", [305, 312, 313])])
+def test_metas_tokenizer_gives_metas_ids_and_stops_at_the_end_of_a_turn(out, name, stops):
+    checkpoint = Case(CASES / name)
+    checkpoint.port(out)
+    probe = checkpoint.record["tokenizer_probe"]
+    assert loaded(out)(probe["text"]).input_ids == probe["ids"]
+    assert (
+        read_json(out / "generation_config.json")["eos_token_id"]
+        == read_json(out / "config.json")["eos_token_id"]
+        == stops
+    )
+
+
+def chat_tokenizer(folder, **settings):
+    backend = tokenizers.ByteLevelBPETokenizer()
+    backend.train_from_iterator(
+        ["port 12345 weights"] * 3, vocab_size=280, special_tokens=["<|endoftext|>", "<|im_end|>"]
+    )
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend._tokenizer, eos_token="<|endoftext|>", **settings
+    ).save_pretrained(folder)
+    return folder
+
+
+def test_a_given_tokenizer_brings_its_template_and_its_stops(tmp_path, out):
+    template = "{% for m in messages %}{{ m.content }}<|im_end|>{% endfor %}"
+    tiny(vocab_size=300).save_pretrained(tmp_path / "source")
+    report = porting.port(tmp_path / "source", out, tokenizer=chat_tokenizer(tmp_path / "chat", chat_template=template))
+    assert loaded(out).apply_chat_template([{"role": "user", "content": "hi"}], tokenize=False) == "hi<|im_end|>"
+    assert read_json(out / "generation_config.json")["eos_token_id"] == [0, 1]
+    assert report.config["eos_token_id"].origin == "given"
+    edit_json(out / "generation_config.json", eos_token_id=0)
+    with pytest.raises(porting.CheckFailed, match=r"does not stop at the tokens \[1\]"):
+        porting.verify(out)
+
+
+def test_a_class_that_would_change_the_ids_is_not_named(tmp_path, out):
+    tiny(vocab_size=300).save_pretrained(source := chat_tokenizer(tmp_path / "source"))
+    edit_json(source / "tokenizer_config.json", tokenizer_class="Qwen2Tokenizer")
+    porting.port(source, out)
+    expected = tokenizers.Tokenizer.from_file(str(source / "tokenizer.json")).encode("port 12345").ids
+    assert loaded(out)("port 12345").input_ids == expected != loaded(source)("port 12345").input_ids
+
+
+def test_ids_that_the_model_type_would_change_fail_the_check(tmp_path, out):
+    tiny("Qwen2ForCausalLM", vocab_size=300).save_pretrained(source := chat_tokenizer(tmp_path / "source"))
+    with pytest.raises(porting.CheckFailed, match="Qwen2Tokenizer encodes"):
+        porting.port(source, out)
+
+
+def test_a_tokenizer_larger_than_the_embedding_fails_the_check(out):
+    with pytest.raises(porting.CheckFailed, match="340 tokens, and the embedding has 136 rows"):
+        Case(CASES / "meta-tied").port(out, tokenizer=SENTENCEPIECE)
+
+
+def test_vicunas_added_pad_token_keeps_its_id(out):
+    Case(CASES / "delta-vicuna-v0-pad").port(out)
+    assert (loaded(out).pad_token, loaded(out).pad_token_id) == ("[PAD]", 320)
+
+
+def test_a_sentencepiece_model_that_is_not_legacy_adds_no_space_after_a_special_token(tmp_path):
+    shutil.copy(SENTENCEPIECE, tmp_path)
+    lengths = []
+    for legacy in (True, False):
+        (tmp_path / "tokenizer_config.json").write_text(json.dumps({"legacy": legacy}))
+        lengths.append(len(converted(tmp_path, Tokens(), tmp_path / str(legacy))("</s>\n").input_ids))
+    assert lengths == [4, 3]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("given", ["gpt2", "gpt-j", "vocab and merges"])
+def test_codegeex_encodes_runs_of_spaces_as_its_own_code_does(tmp_path, out, given):
+    gpt_j = loaded(downloaded("openai-community/gpt2"))
+    gpt_j.add_tokens([f"<|extratoken_{number}|>" for number in range(1, 144)])
+    source = downloaded("openai-community/gpt2") if given == "gpt2" else tmp_path
+    if given == "gpt-j":
+        gpt_j.save_pretrained(source)
+    for name in ("vocab.json", "merges.txt") if given == "vocab and merges" else ():
+        shutil.copy(downloaded("openai-community/gpt2") / name, source)
+    ours = converted(source, chosen("codegeex").tokens(None), out)
+    code = theirs = "def f():\n    if x:\n" + " " * 23 + "return  1 \n"
+    for spaces in range(10, 1, -1):
+        theirs = theirs.replace(" " * spaces, f"<|extratoken_{8 + spaces}|>")
+    assert ours(code).input_ids == gpt_j(theirs).input_ids and 50274 in ours(code).input_ids
+    assert ours.decode(ours(code).input_ids, skip_special_tokens=True) == code and len(ours) == 50400
+
+
+def test_chatglm2_gets_its_prefix_without_cutting_words(tmp_path, out):
+    shutil.copy(SENTENCEPIECE, tmp_path)
+    settings = {
+        "tokenizer_class": "ChatGLMTokenizer",
+        "auto_map": {"AutoTokenizer": ["tokenization_chatglm.ChatGLMTokenizer", None]},
+    }
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    ours = converted(tmp_path, chosen("chatglm").tokens({"vocab_size": 65024}), out)
+    text = "people are sopping"
+    assert ours(text).input_ids == [341, 343, *sentencepiece.SentencePieceProcessor(str(SENTENCEPIECE)).encode(text)]
+
+
+def test_glm_4_takes_its_special_tokens_from_its_config(tmp_path, out):
+    shutil.copy(TIKTOKEN, tmp_path)
+    added = {
+        304 + n: {"content": text, "special": True}
+        for n, text in enumerate(["<|endoftext|>", "[MASK]", "[gMASK]", "[sMASK]", "<sop>"])
+    }
+    (tmp_path / "tokenizer_config.json").write_text(
+        json.dumps({"added_tokens_decoder": added, "eos_token": "<|endoftext|>"})
+    )
+    ours = converted(tmp_path, chosen("chatglm").tokens({"vocab_size": 151552}), out)
+    assert ours("a<|endoftext|>").input_ids == [306, 308, 97, 304]
+
+
+def test_mistrals_tekken_file_is_converted(tmp_path, out):
+    tiny(vocab_size=300).save_pretrained(source := tmp_path / "source")
+    vocabulary = [{"rank": byte, "token_bytes": base64.b64encode(bytes([byte])).decode()} for byte in range(256)]
+    config = {"pattern": r"\s+|\S+", "default_vocab_size": 276, "default_num_special_tokens": 20, "version": "v3"}
+    (source / "tekken.json").write_text(json.dumps({"config": config, "vocab": vocabulary}))
+    assert porting.port(source, out).check("tokenizer").status == "passed"
+    assert loaded(out)("a").input_ids == [1, 117]
