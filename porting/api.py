@@ -36,55 +36,55 @@ def port(source: PathLike, output: PathLike | None = None, **options: Unpack[Por
 
     Raises CheckFailed, BadInput or EnvironmentFailure. After a failed check, the error's `report` has the details.
     """
-    with _call(options, PortOptions) as parsed:
-        from porting.jobs.port import port
+    from porting.jobs.port import port
 
+    with _call(options, PortOptions) as parsed:
         return port(source, output, parsed)
 
 
 def inspect(source: PathLike, draft_map: PathLike | None = None, **options: Unpack[PlanOptions]) -> Report:
     """The plan for `source`. What is wrong with it is in the report's `problems`, and is not raised."""
-    with _call(options, PlanOptions) as parsed:
-        from porting.jobs.inspect import inspect
+    from porting.jobs.inspect import inspect
 
+    with _call(options, PlanOptions) as parsed:
         return inspect(source, parsed, draft_map)
 
 
 def verify(model: PathLike, source: PathLike | None = None, **options: Unpack[CheckOptions]) -> Report:
     """Check the transformers folder or repo `model`, against `source` if that is given. Raises CheckFailed."""
-    with _call(options, CheckOptions) as parsed:
-        from porting.jobs.verify import verify
+    from porting.jobs.verify import verify
 
+    with _call(options, CheckOptions) as parsed:
         return verify(model, source, parsed)
 
 
 def merge(source: PathLike, output: PathLike, **options: Unpack[MergeOptions]) -> Report:
     """Join ranks, apply a delta or LoRA and cast, under the source's own names."""
-    with _call(options, MergeOptions) as parsed:
-        from porting.jobs.merge import merge
+    from porting.jobs.merge import merge
 
+    with _call(options, MergeOptions) as parsed:
         return merge(source, output, parsed)
 
 
 def push(model: PathLike, repo: str, **options: Unpack[PushOptions]) -> Report:
     """Send the finished folder `model` to the Hub in one commit. A new repo is private unless `private=False`."""
-    with _call(options, PushOptions) as parsed:
-        from porting.jobs.push import push
+    from porting.jobs.push import push
 
+    with _call(options, PushOptions) as parsed:
         return push(model, repo, parsed)
 
 
 def load(source: PathLike, **options: Unpack[PlanOptions]) -> PreTrainedModel:
     """The transformers model, in memory. Every tensor is accounted for and scanned, but no logits are compared."""
-    with _call(options, PlanOptions) as parsed:
-        from porting.jobs.load import load
+    from porting.jobs.load import load
 
+    with _call(options, PlanOptions) as parsed:
         return load(source, parsed)
 
 
 def state_dict(source: PathLike, **options: Unpack[PlanOptions]) -> Mapping[str, torch.Tensor]:
     """The tensors that `port` would write, under the same names. Each is read when it is asked for."""
-    with _call(options, PlanOptions) as parsed:
-        from porting.jobs.load import state_dict
+    from porting.jobs.load import state_dict
 
+    with _call(options, PlanOptions) as parsed:
         return state_dict(source, parsed)

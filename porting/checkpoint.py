@@ -15,7 +15,7 @@ from porting.errors import BadInput, cause_of, some
 from porting.folders import first_with
 from porting.report import Value
 from porting.rules import Dialect, Facts
-from porting.sources.base import Saved, Tensors, counted
+from porting.sources.base import Saved, Tensors
 from porting.tensors import dtype_name
 
 LIVE_MODULE = ("plain", "deepspeed", "fsdp")
@@ -165,7 +165,7 @@ def _check_rank_count(checkpoint: Checkpoint, facts: Facts) -> None:
     if expected and expected > len(saved.ranks):
         missing = some(map(saved.rank_file, range(len(saved.ranks), min(expected, 4096))))
         raise BadInput(
-            f"{checkpoint.label}: its shapes are those of {expected} ranks, and it has {counted(len(saved.ranks), 'rank')}. "
+            f"{checkpoint.label}: its shapes are those of {expected} ranks, and it has {len(saved.ranks)}. "
             f"Missing: {missing}. Copy the files of all ranks into place."
         )
 

@@ -40,7 +40,9 @@ def _bounded(values: Any) -> Any:
     """Anchors let a few lines stand for more values than fit in memory."""
     level, seen = [values], 0
     for _ in range(limits.NESTING):
-        nested = [value.values() if isinstance(value, dict) else value for value in level if isinstance(value, dict | list)]
+        nested = [
+            value.values() if isinstance(value, dict) else value for value in level if isinstance(value, dict | list)
+        ]
         if (seen := seen + sum(map(len, nested))) > limits.YAML_BYTES:
             break
         if not (level := [value for inner in nested for value in inner]):

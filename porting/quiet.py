@@ -1,17 +1,19 @@
-"""Keeping the libraries silent for the length of a call."""
+"""Keeping the libraries silent for the length of a call. The caller's own loggers are left alone."""
 
 import logging
+import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+
+LIBRARIES = ("transformers", "huggingface_hub", "accelerate", "datasets", "kernels", "matplotlib")
 
 
 @contextmanager
 def quiet() -> Iterator[None]:
-    disabled = logging.root.manager.disable
-    with warnings.catch_warnings(action="ignore"):
-        logging.disable(logging.ERROR)
-        try:
-            yield
-        finally:
-            logging.disable(disabled)
+    """A library sets its own level when it is imported, so enter this after the import."""
+    with warnings.catch_warnings(action="ignore"), ExitStack() as restore:
+        for logger in (logging.getLogger(name) for name in LIBRARIES if name in sys.modules):
+            restore.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.CRITICAL)
+        yield

@@ -192,10 +192,16 @@ def test_verify_compares_any_folder_with_its_source(out):
 
 
 def test_a_router_on_the_edge_raises_no_false_alarm():
-    from porting.checks.parity import with_same_routing
+    from porting.checks.arithmetic import Trace
+    from porting.checks.parity import compare_runs
 
-    def choice(scores):
-        return lambda: torch.topk(torch.tensor([scores]), 1)[1].item()
+    def routed(*scores):
+        trace = Trace(has_experts=True)
+        trace.logits = torch.eye(3)[torch.topk(torch.tensor([scores]), 1)[1]]
+        return trace
 
-    assert with_same_routing(choice([0.4, 0.4000001, 0.2]), choice([0.4000001, 0.4, 0.2])) == (1, 1)
-    assert with_same_routing(choice([0.3, 0.5, 0.2]), choice([0.5, 0.3, 0.2])) == (1, 0)
+    def status(first, second):
+        ours, theirs = lambda _: routed(first, second, 0.2), lambda _: routed(second, first, 0.2)
+        return compare_runs("", ours, theirs, {}, "", theirs({})).status
+
+    assert (status(0.4, 0.4000001), status(0.3, 0.5)) == ("passed", "failed")

@@ -68,7 +68,11 @@ def test_a_join_that_needs_a_fact_names_the_set(case, tmp_path, out):
     (source / "config.json").unlink()
     with pytest.raises(porting.BadInput, match="--set num_attention_heads="):
         porting.merge(source, out)
-    porting.merge(source, out, set={"num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 120, "tie_word_embeddings": True})
+    porting.merge(
+        source,
+        out,
+        set={"num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 120, "tie_word_embeddings": True},
+    )
     assert same_weights(weights(out), weights(tmp_path / "with config"))
 
 

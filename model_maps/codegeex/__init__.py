@@ -3,20 +3,7 @@
 from typing import Any
 
 from porting.rules import (
-    COLUMNS,
-    ROWS,
-    Assumed,
-    Choice,
-    Cut,
-    Derived,
-    Dialect,
-    Drop,
-    Facts,
-    Fused,
-    Rows,
-    Rule,
-    Tokens,
-    Transposed,
+    COLUMNS, ROWS, Assumed, Choice, Cut, Derived, Dialect, Drop, Facts, Fused, Rows, Rule, Tokens, Transposed,
 )  # fmt: skip
 
 LAYER, TOP = "model.layers.{n}.", "model.top_query_layer."

@@ -4,23 +4,8 @@ from typing import Any
 
 from model_maps import decoder as to
 from porting.rules import (
-    COLUMNS,
-    ROWS,
-    Alternating,
-    Choice,
-    Cut,
-    Derived,
-    Dialect,
-    Facts,
-    Fused,
-    Layout,
-    Only,
-    PlusOne,
-    Read,
-    Resized,
-    RopePairs, Rows,
-    Rule,
-    Unsupported,
+    COLUMNS, ROWS, Alternating, Choice, Cut, Derived, Dialect, Facts, Fused, Layout, Only, PlusOne, Read, Resized,
+    RopePairs, Rows, Rule, Unsupported,
 )  # fmt: skip
 
 LAYER, OLD = "decoder.layers.{n}.", "language_model.encoder.layers.{n}."

@@ -4,19 +4,7 @@ from typing import Any
 
 from model_maps import decoder as to
 from porting.rules import (
-    COLUMNS,
-    ROWS,
-    Assumed,
-    Cut,
-    Derived,
-    Dialect,
-    Drop,
-    Facts,
-    Read,
-    RopePairs,
-    Rows,
-    Rule,
-    Unsupported,
+    COLUMNS, ROWS, Assumed, Cut, Derived, Dialect, Drop, Facts, Read, RopePairs, Rows, Rule, Unsupported,
 )  # fmt: skip
 
 LAYER = "layers.{n}."

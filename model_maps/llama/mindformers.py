@@ -6,18 +6,7 @@ from typing import Any
 
 from model_maps import decoder as to
 from porting.rules import (
-    Alternating,
-    Choice,
-    Derived,
-    Dialect,
-    Drop,
-    Facts,
-    Fused,
-    Only,
-    Read,
-    RopePairs, Rows,
-    Rule,
-    Unsupported,
+    Alternating, Choice, Derived, Dialect, Drop, Facts, Fused, Only, Read, RopePairs, Rows, Rule, Unsupported,
 )  # fmt: skip
 
 LAYER = "model.layers.{n}."

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -34,12 +34,17 @@ def _product(inputs: torch.Tensor, block: torch.Tensor) -> torch.Tensor:
 @dataclass
 class Trace:
     logits: torch.Tensor = field(init=False)
+    has_experts: bool = False
     layers: dict[str, torch.Tensor] = field(default_factory=dict)
     """A random projection of each sublayer's output, which keeps distances and takes little memory."""
 
     def note(self, label: str, output: torch.Tensor) -> torch.Tensor:
         self.layers[label] = output.reshape(-1, output.shape[-1]).float().cpu() @ _projection(output.shape[-1])
         return output
+
+
+Inputs = Mapping[str, torch.Tensor]
+Run = Callable[[Inputs], Trace]
 
 
 class Arithmetic:

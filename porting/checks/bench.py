@@ -2,54 +2,54 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-
-import torch
 
 from porting.checks.arithmetic import Arithmetic, Trace
 from porting.checks.probe import Probe, dataset_text
-from porting.checks.references import Recorded, SourceSide, source_side
-from porting.checks.streamed import in_memory_names, run_model
+from porting.checks.references import OtherModel, Recorded, plan_runner
+from porting.checks.source_side import SourceSide, source_side
 from porting.errors import BadInput
 from porting.inputs import Inputs, open_inputs
 from porting.options import Options
 from porting.plan import Plan, Planner
-from porting.tensors import LazyTensor
 
 
-def exact_weights(plan: Plan) -> dict[str, LazyTensor]:
-    assert plan.target
-    return in_memory_names(plan.target, {name: planned.exact for name, planned in plan.tensors.items()})
+def _reference(inputs: Inputs, arithmetic: Arithmetic) -> Recorded | OtherModel | None:
+    options = inputs.options
+    if not options.reference:
+        return None
+    location = inputs.locate("reference", options.reference)
+    if location.file:
+        return Recorded.read(location.folder.file(location.file))
+    other = open_inputs(
+        options.reference, Options(progress=options.progress, trust_remote_code=options.trust_remote_code)
+    )
+    inputs.paths += other.paths
+    plan = Planner(other, with_tokenizer=False).plan()
+    if plan.problems:
+        raise BadInput(*(f"--reference: {problem}" for problem in plan.problems))
+    return OtherModel(plan, arithmetic)
 
 
 @dataclass
 class Bench:
     options: Options
     arithmetic: Arithmetic
-    recorded: Recorded | None = None
-    other_model: Plan | None = None
-    text: str | None = None
+    reference: Recorded | OtherModel | None
+    text: str | None
     _sides: dict[Plan, SourceSide | None] = field(default_factory=dict)
     _source_traces: dict[Plan, Trace] = field(default_factory=dict)
 
     @classmethod
-    def set_up(cls, inputs: Inputs, arithmetic: Arithmetic) -> Bench:
-        """Reads --reference and --dataset, so that a mistake in them shows before the long work."""
+    @contextmanager
+    def open(cls, inputs: Inputs) -> Iterator[Bench]:
+        """Reads --reference and --dataset at once, so that a mistake in them shows before the long work."""
         options = inputs.options
-        bench = cls(options, arithmetic, text=dataset_text(options.dataset) if options.dataset else None)
-        if options.reference:
-            location = inputs.locate("reference", options.reference)
-            if location.file:
-                bench.recorded = Recorded.read(location.folder.file(location.file))
-            else:
-                own = Options(progress=options.progress, trust_remote_code=options.trust_remote_code)
-                other = open_inputs(options.reference, own)
-                inputs.paths += other.paths
-                bench.other_model = Planner(other, with_tokenizer=False).plan()
-                if bench.other_model.problems:
-                    raise BadInput(*(f"--reference: {problem}" for problem in bench.other_model.problems))
-        return bench
+        with Arithmetic.open(options) as arithmetic:
+            text = dataset_text(options.dataset) if options.dataset else None
+            yield cls(options, arithmetic, _reference(inputs, arithmetic), text)
 
     def side(self, plan: Plan) -> SourceSide | None:
         if plan not in self._sides:
@@ -58,22 +58,19 @@ class Bench:
 
     def probe(self, plan: Plan, text: str | None = None) -> Probe | None:
         assert plan.target and plan.architecture
-        return Probe.of(plan.target.model, plan.architecture.auto_class, plan.tokenizer, text)
+        probe = Probe.of(plan.target.model, plan.architecture.auto_class, plan.tokenizer, text)
+        return side.fit(probe) if probe and not text and (side := self.side(plan)) else probe
 
-    def source_trace(self, plan: Plan, probe: Probe) -> Trace:
-        """On the built-in probe, which is the same each time for a plan."""
-        side = self.side(plan)
-        assert side
+    def source_trace(self, plan: Plan) -> Trace:
+        """On the built-in probe."""
+        side, probe = self.side(plan), self.probe(plan)
+        assert side and probe
         if plan not in self._source_traces:
             self._source_traces[plan] = side.run(probe.inputs)
         return self._source_traces[plan]
 
     def keep_only(self, plan: Plan) -> None:
         self._source_traces = {key: trace for key, trace in self._source_traces.items() if key is plan}
-
-    def run_plan(self, plan: Plan, inputs: Mapping[str, torch.Tensor], stage: str) -> Trace:
-        assert plan.target
-        return run_model(plan.target, exact_weights(plan), inputs, self.arithmetic, stage)
 
     def text_probe(self, plan: Plan) -> Probe | None:
         probe = self.probe(plan, self.text)
@@ -83,7 +80,6 @@ class Bench:
         """Of a model that is not written, on the user's text or ours."""
         if not (probe := self.text_probe(plan)):
             return None
-        side = self.side(plan)
-        if side and side.decoder and not self.text:
-            return probe.loss(self.source_trace(plan, probe).logits)
-        return probe.loss(self.run_plan(plan, probe.inputs, stage).logits)
+        if self.side(plan) and not self.text:
+            return probe.loss(self.source_trace(plan).logits)
+        return probe.loss(plan_runner(plan, self.arithmetic, stage)(probe.inputs).logits)

@@ -110,7 +110,7 @@ class Decoder:
         """Each pair's angle per position, and the gain of the rotation."""
         plain = 1.0 / (self.theta ** (torch.arange(0, size, 2).float() / size))
         scaling = self.scaling or {}
-        kind, length = scaling.get("rope_type", scaling.get("type")), scaling.get("original_max_position_embeddings")
+        kind, length = scaling.get("rope_type", scaling.get("type")), scaling.get("original_max_position_embeddings", 0)
         if kind in (None, "default", "dynamic"):  # dynamic scaling begins past the context length
             return plain, 1.0
         slowed = plain / scaling["factor"]

@@ -1,18 +1,18 @@
 """Settling what names and shapes leave open, from the weights' values."""
 
 import math
+from collections.abc import Callable
+from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
 from porting.checks.bench import Bench
-from porting.checks.parity import compare
+from porting.checks.references import plan_runner
 from porting.errors import BadInput
 from porting.plan import Plan, Planner
 from porting.report import Value
 from porting.tensors import equal
 
-CLEAR_MARGIN = math.log(1.5)
-"""Of perplexity, in nats."""
 STAGE = "Trying the candidates"
 
 
@@ -34,65 +34,56 @@ def _ask(key: str, plan: Plan) -> str:
     return f"{plan.checkpoint.label}: {key} is open ({choice.about}). Settle it with {options}."
 
 
-def _scores(bench: Bench, plans: list[Plan]) -> tuple[list[float], float, str]:
-    """Each plan's score, lower being better; the score that a winner must stay under; and the kind of evidence."""
-    if bench.recorded or bench.other_model:
-        probe = bench.probe(plans[0])
-        if bench.recorded:
-            inputs, theirs, precision = (
-                bench.recorded.inputs,
-                bench.recorded.unpadded(bench.recorded.logits),
-                bench.recorded.precision,
-            )
-        else:
-            assert probe and bench.other_model
-            inputs, theirs, precision = probe.inputs, bench.run_plan(bench.other_model, probe.inputs, STAGE), None
-        scores = []
-        for plan in plans:
-            ours = bench.run_plan(plan, inputs, STAGE)
-            ours = bench.recorded.unpadded(ours.logits) if bench.recorded else ours
-            measures = compare("", ours, theirs, "", precision or ours.logits.dtype).measures
-            # The floor keeps noise from choosing between candidates that are both right.
-            scores.append(math.log10(max(measures.get("mean_kl", math.inf), 1e-9)) * CLEAR_MARGIN)
-        return scores, math.log10(0.01) * CLEAR_MARGIN, "the reference"
-    if not (probe := bench.text_probe(plans[0])):
-        return [math.inf] * len(plans), 0, ""
-    losses = [bench.loss(plan, STAGE) for plan in plans]
-    return [loss if loss is not None and loss == loss else math.inf for loss in losses], probe.chance, "the text"
+@dataclass(frozen=True)
+class Evidence:
+    """Scores a plan; lower is better. A winner is under `bar`, and `margin` ahead of every rival."""
+
+    name: str
+    score: Callable[[Plan], float]
+    bar: float
+    margin: float
+
+
+def _evidence(bench: Bench, provisional: Plan) -> Evidence | None:
+    def divergence(plan: Plan) -> float:
+        assert bench.reference
+        check = bench.reference.judge(plan_runner(plan, bench.arithmetic, STAGE), bench.probe(plan))
+        # The floor keeps noise from choosing between candidates that are both right.
+        return math.log10(max(check.measures.get("mean_kl", math.inf), 1e-9))
+
+    def loss(plan: Plan) -> float:
+        value = bench.loss(plan, STAGE)
+        return math.inf if value is None or math.isnan(value) else value
+
+    if bench.reference:
+        return Evidence("the reference", divergence, bar=math.log10(0.01), margin=1)
+    probe = bench.text_probe(provisional)
+    return Evidence("the text", loss, bar=probe.chance, margin=math.log(1.5)) if probe else None
 
 
 def _choose(planner: Planner, provisional: Plan, bench: Bench | None) -> Plan:
-    choices = provisional.choices
-    trials: list[tuple[dict[str, Any], Plan]] = []
-    scores, bar, evidence = [math.inf], 0.0, ""
-    if bench and (bench.recorded or bench.other_model or bench.text_probe(provisional)):
-        for combination in product(*(choice.candidates for choice in choices.values())):
-            values = dict(zip(choices, combination))
-            plan = planner.plan({key: Value(value, "tested") for key, value in values.items()})
-            trials += [] if plan.problems else [(values, plan)]
-        scores, bar, evidence = _scores(bench, [plan for _, plan in trials])
+    choices, evidence = provisional.choices, _evidence(bench, provisional) if bench else None
+    trials: list[tuple[float, dict[str, Any], Plan]] = []
+    for combination in product(*(choice.candidates for choice in choices.values())):
+        values = dict(zip(choices, combination))
+        if evidence and not (plan := planner.plan({k: Value(v, "tested") for k, v in values.items()})).problems:
+            trials.append((evidence.score(plan), values, plan))
 
-    settled, notes, undecided = {}, [], []
+    settled, notes = {}, []
+    lowest, best, _ = min(trials, key=lambda trial: trial[0], default=(math.inf, {}, None))
     for key, choice in choices.items():
-        best = trials[scores.index(min(scores))][0][key] if trials else None
-        rival = min((score for score, (values, _) in zip(scores, trials) if values[key] != best), default=math.inf)
-        if min(scores) < bar and rival - min(scores) > CLEAR_MARGIN:
-            settled[key] = Value(best, "tested", f"the clear winner against {evidence}")
-            notes.append(f"{key} is {best}: the clear winner of {choice.candidates} against {evidence}.")
+        rival = min((score for score, values, _ in trials if values[key] != best[key]), default=math.inf)
+        if evidence and lowest < evidence.bar and rival - lowest > evidence.margin:
+            settled[key] = Value(best[key], "tested", f"the clear winner against {evidence.name}")
+            notes.append(f"{key} is {best[key]}: the clear winner of {choice.candidates} against {evidence.name}.")
         elif choice.first_is_default:
             settled[key] = Value(choice.candidates[0], "assumed", f"the usual case; {choice.about}")
-        else:
-            undecided.append(key)
-    # One answer may make another question moot.
-    values = {key: value.value for key, value in settled.items()}
-    plan = next((plan for tried, plan in trials if tried == values), None) or planner.plan(settled)
-    if asked := [_ask(key, plan) for key in undecided if key in plan.choices]:
-        hint = (
-            f"No candidate is a clear winner against {evidence}."
-            if evidence
-            else "With checks on, --tokenizer or --reference lets the weights decide."
-        )
-        raise BadInput(*asked, hint)
+    answers = {key: value.value for key, value in settled.items()}
+    plan = next((plan for _, values, plan in trials if values == answers), None) or planner.plan(settled)
+    if plan.choices:  # fewer than before, where one answer made another question moot
+        hint = "With checks on, --tokenizer or --reference lets the weights decide."
+        hint = f"No candidate is a clear winner against {evidence.name}." if evidence else hint
+        raise BadInput(*(_ask(key, plan) for key in plan.choices), hint)
     plan.values |= settled
     plan.notes += notes
     if bench:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
-from porting.checks.arithmetic import Trace
+from porting.checks.arithmetic import Inputs, Run, Trace
 from porting.report import Check
 
 TOLERANCE = 1e-4
@@ -55,7 +54,8 @@ def compare(name: str, ours: Trace, theirs: Trace, against: str, precision: torc
         detail = f"mean KL {divergence:.1e} from {against}, which has 16 bits (limit {limit:.0e})"
     else:
         passed = error <= measures["limit"]
-        detail = f"{'within' if passed else 'off by'} {error:.1e} {'of' if passed else 'from'} {against} (limit {measures['limit']:.1e})"
+        verdict = f"within {error:.1e} of" if passed else f"off by {error:.1e} from"
+        detail = f"{verdict} {against} (limit {measures['limit']:.1e})"
     by_layer = {
         label: ((ours.layers[label] - sketch).norm(dim=1) / sketch.norm(dim=1).clamp(min=1e-20)).nan_to_num(1e30, 1e30)
         for label, sketch in theirs.layers.items()
@@ -116,10 +116,12 @@ class Routing(TorchFunctionMode):
         return torch.return_types.topk((args[0].gather(-1, chosen), chosen))
 
 
-def with_same_routing(ours: Callable[[], Trace], theirs: Callable[[], Trace]) -> tuple[Trace, Trace]:
-    """Rounding noise can tip a router between two experts, which would look like a fault."""
-    routing = Routing()
-    with routing:
-        mine = ours()
+def compare_runs(name: str, ours: Run, theirs: Run, inputs: Inputs, against: str, their_trace: Trace) -> Check:
+    """Noise can tip a router between two experts, which looks like a fault. So a failure there is tried again."""
+    check = compare(name, ours(inputs), their_trace, against)
+    if check.status == "passed" or not their_trace.has_experts:
+        return check
+    with Routing() as routing:
+        mine = ours(dict(inputs))
         routing.followed = 0
-        return mine, theirs()
+        return compare(name, mine, theirs(inputs), against)

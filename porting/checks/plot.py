@@ -24,15 +24,16 @@ def plot(checks: list[Check], path: PathLike) -> bool:
     if not layered:
         return False
     check = min(layered, key=lambda check: check.status != "failed")
-    axes = Figure(figsize=(8, 4), layout="constrained").subplots()
+    figure = Figure(figsize=(8, 4), layout="constrained")
+    axes = figure.subplots()
     for kind in ("attention", "mlp"):
         errors = [max(error, 1e-9) for label, error in check.layers.items() if label.endswith(kind)]
         axes.semilogy(errors, marker="o", markersize=4, label=kind)
     axes.axhline(LAYER_TOLERANCE, color="grey", linestyle="--", label="above this is not noise")
-    axes.xaxis.get_major_locator().set_params(integer=True)
+    axes.locator_params(axis="x", integer=True)
     axes.set(
         xlabel="layer", ylabel="relative error of the sublayer's output", title=f"{check.name} check: {check.status}"
     )
     axes.legend()
-    axes.figure.savefig(path)
+    figure.savefig(path)
     return True

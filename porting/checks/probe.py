@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import inspect
 import math
 import os
@@ -14,6 +15,7 @@ import torch
 
 from porting.errors import BadInput, EnvironmentFailure, cause_of
 from porting.options import PathLike
+from porting.quiet import quiet
 from porting.tokenizer import Tokenizer
 
 SAMPLE = (
@@ -76,6 +78,10 @@ class Probe:
         ).item()
 
     @property
+    def key(self) -> bytes:
+        return b"".join(value.numpy().tobytes() for value in self.inputs.values())
+
+    @property
     def chance(self) -> float:
         """A loss above this is no better than guessing, give or take the luck of a short text."""
         return 0.9 * math.log(self.vocabulary)
@@ -91,11 +97,14 @@ def dataset_text(name: PathLike) -> str:
         import datasets
     except ImportError as error:
         raise EnvironmentFailure("--dataset needs the package datasets: pip install datasets") from error
+    with quiet():
+        return _text_of(name, datasets)
+
+
+def _text_of(name: PathLike, datasets: Any) -> str:
     path = Path(name)
     try:
         if path.is_file():
-            import glob
-
             kind = FILE_KINDS.get(path.suffix.lower(), "text")
             encoding = {"encoding": "utf-8-sig"} if kind in ("text", "csv") else {}
             splits = datasets.load_dataset(

@@ -1,97 +1,63 @@
-"""What a model is compared with: its own source, recorded logits, or another transformers model."""
+"""What the user gives to compare with: recorded logits, or another transformers model."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 
-from porting.checkpoint import without_wrappers
-from porting.checks.arithmetic import Arithmetic, Trace
-from porting.checks.conventions import BY_DIALECT
-from porting.checks.decoder import Decoder
-from porting.checks.llava import Llava
+from porting.checks.arithmetic import Arithmetic, Inputs, Run, Trace
+from porting.checks.parity import compare, compare_runs
 from porting.checks.probe import Probe
 from porting.checks.streamed import in_memory_names, run_model
 from porting.containers.safetensors_file import read_safetensors
 from porting.errors import BadInput, reading, some
 from porting.plan import Plan
-from porting.rules import Choice
-from porting.tensors import File
+from porting.report import Check
+from porting.tensors import File, LazyTensor
 
-Inputs = Mapping[str, torch.Tensor]
-MODEL_INPUTS = (
-    "input_ids",
-    "attention_mask",
-    "position_ids",
-    "pixel_values",
-    "image_sizes",
-    "decoder_input_ids",
-    "token_type_ids",
-)
-STAGE = "Running the source"
+IDS = ("input_ids", "attention_mask", "position_ids", "decoder_input_ids", "token_type_ids")
+MODEL_INPUTS = (*IDS, "pixel_values", "image_sizes")
 
 
-@dataclass(frozen=True)
-class SourceSide:
-    about: str
-    blind_to: str
-    run: Callable[[Inputs], Trace]
-    fit: Callable[[Probe], Probe] = lambda probe: probe
-    decoder: Decoder | None = None
+def exact_weights(plan: Plan) -> dict[str, LazyTensor]:
+    assert plan.target
+    return in_memory_names(plan.target, {name: planned.exact for name, planned in plan.tensors.items()})
 
 
-def source_side(plan: Plan, arithmetic: Arithmetic) -> SourceSide | None:
-    """None for a map of the user's own, of which we have no second account."""
-    checkpoint, target, dialect = plan.checkpoint, plan.target, plan.checkpoint.dialect
+def plan_runner(plan: Plan, arithmetic: Arithmetic, stage: str) -> Run:
+    """The model that a plan describes, unrounded and unwritten."""
+    target = plan.target
     assert target
-    adapted = ", adapter unmerged" * any("LoRA" in how for how in checkpoint.changed_by.values())
-    if dialect is None:
-        weights = in_memory_names(target, plan.unprefixed)
-        return SourceSide(
-            f"transformers' modules on the source's tensors{adapted}",
-            "a wrong join of ranks, a config that was not the run's, a wrong base, and parts that text does not reach",
-            lambda inputs: run_model(target, weights, inputs, arithmetic, STAGE),
-        )
-    if dialect.name == "llava":
-        llava, limit = Llava(plan, arithmetic), plan.config["text_config"]["max_position_embeddings"]
-        return SourceSide(
-            f"LLaVA's parts run one by one{adapted}",
-            "a wrong base or tower, and how images are resized",
-            lambda inputs: llava.run(inputs, STAGE),
-            lambda probe: probe.with_image(*llava.image_inputs(), llava.image_token, limit),
-        )
-    if dialect.name not in BY_DIALECT:
-        return None
-    # Only what the user gave and the points that the files leave open are taken from the plan.
-    settled = {key for key, entry in dialect.table.items() if key in dialect.facts or isinstance(entry, Choice)}
-    given = {key: value.value for key, value in plan.values.items() if key in settled}
-    given |= {key: value.value for key, value in checkpoint.stated().items()}
-    tensors = {without_wrappers(name): tensor for name, tensor in checkpoint.tensors.items()}
-    decoder = BY_DIALECT[dialect.name](tensors, checkpoint.settings_for(dialect) or {}, given, arithmetic)
+    return lambda inputs: run_model(target, exact_weights(plan), inputs, arithmetic, stage)
 
-    def run(inputs: Inputs) -> Trace:
-        arithmetic.begin(STAGE, sum(tensor.nbytes for tensor in tensors.values()))
-        ids, positions = (inputs[key][0].to(arithmetic.device) for key in ("input_ids", "position_ids"))
-        trace = Trace()
-        trace.logits = decoder.forward(ids, positions, trace)[None].cpu()
-        return trace
 
-    return SourceSide(
-        f"a forward pass in the source's own layout{adapted}",
-        "a wrong join of ranks, a wrong value given or recorded, and experts that the probe does not reach",
-        run,
-        decoder=decoder,
-    )
+@dataclass
+class OtherModel:
+    plan: Plan
+    arithmetic: Arithmetic
+    _traces: dict[bytes, Trace] = field(default_factory=dict)
+
+    @property
+    def weights(self) -> dict[str, LazyTensor]:
+        return exact_weights(self.plan)
+
+    def judge(self, ours: Run, probe: Probe | None) -> Check:
+        if probe is None:
+            return Check("reference", "failed", "there is no probe for this kind of model; record a reference file")
+        theirs, key = plan_runner(self.plan, self.arithmetic, "Running the reference"), probe.key
+        if key not in self._traces:
+            self._traces[key] = theirs(probe.inputs)
+        return compare_runs("reference", ours, theirs, probe.inputs, "the reference model", self._traces[key])
 
 
 @dataclass(frozen=True)
 class Recorded:
-    inputs: dict[str, torch.Tensor]
+    inputs: Inputs
     logits: torch.Tensor
     precision: torch.dtype
+    weights: dict[str, LazyTensor] = field(default_factory=dict)
 
     @classmethod
     def read(cls, file: File) -> Recorded:
@@ -101,31 +67,28 @@ class Recorded:
                     held = {name: torch.from_numpy(arrays[name]) for name in arrays.files}
             else:
                 held = {name: tensor.read() for name, tensor in read_safetensors(file)[0].items()}
-        unknown = held.keys() - {"logits", *MODEL_INPUTS}
-        if unknown or "logits" not in held or not {"input_ids", "pixel_values"} & held.keys():
-            raise BadInput(
-                f"{file.path}: it holds {some(held)}. A reference holds logits and some of {some(MODEL_INPUTS, 9)}."
-            )
+        if held.keys() - set(MODEL_INPUTS) != {"logits"} or not {"input_ids", "pixel_values"} & held.keys():
+            raise BadInput(f"{file.path}: it holds {some(held)}. It needs logits, and some of {some(MODEL_INPUTS, 9)}.")
         logits = held.pop("logits")
         if not logits.is_floating_point() or not logits.numel():
             raise BadInput(f"{file.path}: its logits are empty or not floating-point. Save them as float32.")
-        if "input_ids" in held and held["input_ids"].ndim == 1:
-            logits, held = (
-                logits[None],
-                {name: value[None] if value.ndim == 1 else value for name, value in held.items()},
-            )
         inputs = {name: value.float() if name == "pixel_values" else value.long() for name, value in held.items()}
         if "input_ids" in inputs:
+            logits = logits[None] if inputs["input_ids"].ndim == 1 else logits
+            inputs |= {name: torch.atleast_2d(inputs[name]) for name in IDS if name in inputs}
             inputs.setdefault("attention_mask", torch.ones_like(inputs["input_ids"]))
         # Logits computed in 16 bits are often widened before they are saved.
-        narrow = (
-            dtype for dtype in (torch.bfloat16, torch.float16) if torch.equal(logits.to(dtype).to(logits.dtype), logits)
-        )
-        return cls(inputs, logits.float(), next(narrow, torch.float32))
+        fitting = [dtype for dtype in (torch.bfloat16, torch.float16) if torch.equal(logits.to(dtype), logits)]
+        return cls(inputs, logits.float(), fitting[0] if fitting else torch.float32)
 
-    def unpadded(self, logits: torch.Tensor) -> Trace:
+    def _unpadded(self, logits: torch.Tensor) -> Trace:
         """Frameworks differ in what they compute at padding."""
         trace, mask = Trace(), self.inputs.get("attention_mask")
-        padded = mask is not None and not mask.all() and mask.shape == logits.shape[:-1]
-        trace.logits = logits[mask.bool()][None] if padded and mask is not None else logits
+        trace.logits = logits
+        if mask is not None and not mask.all() and mask.shape == logits.shape[:-1]:
+            trace.logits = logits[mask.bool()][None]
         return trace
+
+    def judge(self, ours: Run, probe: Probe | None) -> Check:
+        mine, theirs = self._unpadded(ours(self.inputs).logits), self._unpadded(self.logits)
+        return compare("reference", mine, theirs, "the reference file", self.precision)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
-from porting.checks.arithmetic import Arithmetic, Trace
+from porting.checks.arithmetic import Arithmetic, Inputs, Trace
 from porting.target.model import Target
 from porting.tensors import LazyTensor
 
@@ -27,7 +27,7 @@ class Streamed(torch.Tensor):
     arithmetic: Arithmetic
 
     @staticmethod
-    def __new__(cls, lazy: LazyTensor, arithmetic: Arithmetic) -> Streamed:  # type: ignore[no-untyped-def]
+    def __new__(cls, lazy: LazyTensor, arithmetic: Arithmetic) -> Streamed:
         dtype = torch.float32 if lazy.dtype.is_floating_point else lazy.dtype
         weight = torch.Tensor._make_wrapper_subclass(cls, lazy.shape, dtype=dtype, device=arithmetic.device)
         weight.lazy, weight.arithmetic = lazy, arithmetic
@@ -36,7 +36,8 @@ class Streamed(torch.Tensor):
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        first, second, third = (*args, None, None, None)[:3]
+        padded: tuple[Any, ...] = (*args, None, None, None)
+        first, second, third = padded[:3]
         if function is torch.nn.functional.linear and isinstance(second, Streamed) and second.lazy.ndim == 2:
             outputs, bias = second.arithmetic.linear(first, second.lazy), kwargs.get("bias", third)
             return outputs if bias is None else outputs + bias
@@ -110,7 +111,7 @@ def traced(model: Any) -> Iterator[Trace]:
 def run_model(
     target: Target,
     weights: Mapping[str, LazyTensor],
-    inputs: Mapping[str, torch.Tensor],
+    inputs: Inputs,
     arithmetic: Arithmetic,
     stage: str,
 ) -> Trace:
@@ -119,6 +120,10 @@ def run_model(
     arguments: dict[str, Any] = {name: value.to(arithmetic.device) for name, value in inputs.items()}
     if "use_cache" in inspect.signature(model.forward).parameters:
         arguments["use_cache"] = False
+    if (token := getattr(model.config, "image_token_id", None)) is not None and "input_ids" in inputs:
+        ids = arguments["input_ids"]
+        arguments["input_ids"] = ids.masked_fill(ids < 0, token)  # LLaVA's own code marks an image with -200
     with traced(model) as trace:
+        trace.has_experts = any("experts" in name for name in weights)
         trace.logits = model(**arguments, return_dict=True)[0].float().cpu()
     return trace

@@ -1,10 +1,10 @@
 """Whether a model predicts text, which needs no reference."""
 
 import math
-from collections.abc import Callable
 
 import torch
 
+from porting.checks.arithmetic import Run
 from porting.checks.probe import Probe
 from porting.report import Check
 
@@ -38,8 +38,8 @@ def check_text(probe: Probe, loss: float, base_loss: float | None, parameters: i
     return check
 
 
-def continuation(probe: Probe, logits_of: Callable[[torch.Tensor], torch.Tensor]) -> tuple[list[int], list[int]]:
+def continuation(probe: Probe, run: Run) -> list[list[int]]:
     ids = probe.inputs["input_ids"][:, : min(PROMPT_TOKENS, probe.near)]
     for _ in range(NEW_TOKENS):
-        ids = torch.cat([ids, logits_of(ids)[:, -1].argmax(-1, keepdim=True)], 1)
-    return ids[0, :-NEW_TOKENS].tolist(), ids[0, -NEW_TOKENS:].tolist()
+        ids = torch.cat([ids, run({"input_ids": ids}).logits[:, -1].argmax(-1, keepdim=True)], 1)
+    return [ids[0, :-NEW_TOKENS].tolist(), ids[0, -NEW_TOKENS:].tolist()]

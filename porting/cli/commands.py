@@ -80,7 +80,7 @@ def _explain(error: BaseException) -> tuple[int, str]:
         return 3, "The machine ran out of memory. Try fewer --workers."
     return (
         2,
-        f"{type(error).__name__}: {cause_of(error)}\nport-model did not expect this. Please report it with the output of --debug.",
+        f"Unexpected {type(error).__name__}: {cause_of(error)}. Please report it, with the output of --debug.",
     )
 
 

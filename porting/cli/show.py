@@ -89,10 +89,8 @@ def _whereabouts(report: Report, loads_from: str | None) -> Iterator[Line]:
     if report.pushed_to:
         yield "Pushed", report.pushed_to
     if loads_from and report.auto_class:
-        yield (
-            "Load",
-            f"{report.auto_class}.from_pretrained({loads_from!r}{', trust_remote_code=True' * report.needs_remote_code})",
-        )
+        trust = ", trust_remote_code=True" * report.needs_remote_code
+        yield "Load", f"{report.auto_class}.from_pretrained({loads_from!r}{trust})"
 
 
 def _folded(label: str, rows: Iterable[str]) -> Iterator[Line]:

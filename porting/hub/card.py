@@ -31,10 +31,8 @@ def _as_text(text: str) -> str:
 def licence_of(folders: Iterable[Folder]) -> dict[str, str]:
     """What the sources' own cards state, if they agree. A checkpoint itself does not tell."""
     stated = []
-    for folder in folders:
-        card = (
-            folder.file("README.md", True).path.read_text("utf-8-sig", "replace") if folder.files_like(r"README\.md") else ""
-        )
+    for folder in filter(lambda folder: folder.files_like(r"README\.md"), folders):
+        card = folder.file("README.md", may_be_empty=True).path.read_text("utf-8-sig", "replace")
         try:
             head = parse_yaml(found[1]) if (found := re.match(r"---\n(.{0,20000}?\n)---", card, re.DOTALL)) else None
         except (yaml.YAMLError, RecursionError, ValueError):

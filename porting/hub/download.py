@@ -102,6 +102,8 @@ def locate(
 ) -> Location:
     """A path wins over a repo of the same name. `owner/name@revision` pins any repo."""
     path, repo = Path(given).expanduser(), REPO_ID.fullmatch(os.fspath(given))
+    siblings = [] if path.exists() or not path.parent.is_dir() else [entry.name for entry in path.parent.iterdir()]
+    misspelt = did_you_mean(path.name, siblings)
     if path.exists():
         if revision:
             raise BadInput(f"--revision is for a Hub repo, and {path} is a path. To choose a step, use --tag.")
@@ -109,12 +111,11 @@ def locate(
         location = (
             Location(Folder(path), None, label) if path.is_dir() else Location(Folder(path.parent), path.name, label)
         )
-    elif repo and isinstance(given, str) and not path.parent.exists():
+    elif repo and isinstance(given, str) and not misspelt:
         folder, commit = _repo_folder(repo[1], revision or repo[2], progress)
         location = Location(folder, None, repo[1], repo[1], commit)
     else:
-        siblings = [str(path.with_name(entry.name)) for entry in path.parent.iterdir()] if path.parent.is_dir() else []
-        raise BadInput(f"{path} does not exist, and is no Hub repo id (owner/name).{did_you_mean(str(path), siblings)}")
+        raise BadInput(f"{path} does not exist, and is no Hub repo id (owner/name).{misspelt}")
     if not subfolder:
         return location
     inner = location.folder / location.folder.confined(subfolder)

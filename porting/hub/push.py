@@ -57,7 +57,7 @@ class Destination:
         destination = retried(f"Getting write access to {repo}", prepare)
         if options.private and not destination.is_private:
             raise BadInput(
-                f"{destination.repo} is public, so --private cannot hold. Make it private on the Hub, or choose another."
+                f"{destination.repo} is public, so --private cannot hold. Make it private there, or choose another."
             )
         return destination
 
@@ -109,7 +109,7 @@ class _Push:
         elif revision and not options.create_pr and not revision.startswith("refs/"):
             api.create_branch(repo, branch=revision, exist_ok=True)
         opens_request = options.create_pr and not self.request
-        info = api.repo_info(repo, revision=revision)
+        info = api.model_info(repo, revision=revision)
         remote = {file.rfilename for file in info.siblings or ()}
         spared = {"README.md"} if self._spares_card(remote, info.sha) else set()
         stale = [

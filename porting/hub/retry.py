@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import TypeVar
 
 import httpx2
+from huggingface_hub import get_session
 from huggingface_hub.errors import HfHubHTTPError, OfflineModeIsEnabled
 from huggingface_hub.utils import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
@@ -14,6 +15,7 @@ from porting.publishable import TOKEN
 
 Result = TypeVar("Result")
 PAUSES = (1, 3, 9)
+SILENT_SECONDS = 600
 FAULTS = (OSError, RuntimeError, httpx2.HTTPError)
 
 
@@ -46,10 +48,22 @@ def without_progress_bars() -> Iterator[None]:
             enable_progress_bars()
 
 
+@contextmanager
+def _with_timeout() -> Iterator[None]:
+    """The client has none, so a silent peer would hang it."""
+    session = get_session()
+    before = session.timeout
+    session.timeout = before if before.read else httpx2.Timeout(SILENT_SECONDS)
+    try:
+        yield
+    finally:
+        session.timeout = before
+
+
 def retried(what: str, step: Callable[[], Result]) -> Result:
     for pause in (*PAUSES, None):
         try:
-            with without_progress_bars():
+            with without_progress_bars(), _with_timeout():
                 return step()
         except FAULTS as error:
             if pause is None or not _may_pass(error):

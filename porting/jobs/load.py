@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from porting.checks.arithmetic import Arithmetic
 from porting.checks.bench import Bench
 from porting.checks.evidence import settle
 from porting.inputs import open_inputs
@@ -50,7 +49,7 @@ def _settled(source: PathLike, options: Options, checksums: bool) -> Plan:
     inputs = open_inputs(source, options)
     with ExitStack() as stack:
         wait = stack.enter_context(checksums_beside(inputs)) if checksums else list
-        plan = settle(Planner(inputs), Bench.set_up(inputs, stack.enter_context(Arithmetic.open(options))))
+        plan = settle(Planner(inputs), stack.enter_context(Bench.open(inputs)))
         wait()
     return plan
 

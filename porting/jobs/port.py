@@ -5,10 +5,9 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from porting.checks.arithmetic import Arithmetic
 from porting.checks.bench import Bench
 from porting.checks.evidence import settle
-from porting.checks.folder import FolderChecks
+from porting.checks.folder import check_folder
 from porting.checks.plot import check_can_plot, plot
 from porting.errors import BadInput
 from porting.hub.card import licence_of, model_card
@@ -57,7 +56,7 @@ def port(source: PathLike, output: PathLike | None, options: Options) -> Report:
     planner = Planner(inputs)
 
     with ExitStack() as stack:
-        bench = Bench.set_up(inputs, stack.enter_context(Arithmetic.open(options))) if options.verify else None
+        bench = stack.enter_context(Bench.open(inputs)) if options.verify else None
         options.tell("Planning")
         if team.rank == 0:
             stack.enter_context(staging.locked(inputs.paths))
@@ -74,7 +73,7 @@ def port(source: PathLike, output: PathLike | None, options: Options) -> Report:
             Check("tensors", "passed", f"{len(tensors)} written, {len(plan.dropped)} left out for a reason")
         ]
         if bench:
-            report.checks += [*checksums(), SCANNED, *FolderChecks(staging.folder, planner, plan, bench).run()]
+            report.checks += [*checksums(), SCANNED, *check_folder(staging.folder, planner, plan, bench)]
         else:
             report.checks.append(Check("logits", "skipped", "not checked, and neither was anything else (--no-verify)"))
         if options.plot and not plot(report.checks, options.plot):

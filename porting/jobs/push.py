@@ -21,9 +21,7 @@ def _weight_files(folder: Path) -> list[str]:
         else None
     )
     if saved is None:
-        raise BadInput(
-            f"{folder} is no finished model, with config.json and safetensors. Make one with `port-model SOURCE OUTPUT`."
-        )
+        raise BadInput(f"{folder} is no finished model, with config.json and safetensors. Convert it first.")
     return [str(file.path.relative_to(folder.absolute())) for file in saved.files]
 
 

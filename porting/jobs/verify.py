@@ -2,10 +2,9 @@
 
 from dataclasses import replace
 
-from porting.checks.arithmetic import Arithmetic
 from porting.checks.bench import Bench
 from porting.checks.evidence import settle
-from porting.checks.folder import FolderChecks
+from porting.checks.folder import check_folder
 from porting.checks.plot import check_can_plot, plot
 from porting.errors import BadInput, CheckFailed
 from porting.inputs import open_inputs
@@ -53,12 +52,11 @@ def verify(model: PathLike, source: PathLike | None, options: Options) -> Report
     if source:
         inputs = open_inputs(source, options)
         planner = Planner(inputs)
-    with Arithmetic.open(options) as arithmetic, checksums_beside(inputs) as checksums:
-        bench = Bench.set_up(inputs, arithmetic)
+    with Bench.open(inputs) as bench, checksums_beside(inputs) as checksums:
         if source:
             plan = settle(planner, bench)
             plan.tokenizer = found.tokenizer and (plan.tokenizer or found.tokenizer)
-        report.checks += FolderChecks(own.base.saved.files[0].path.parent, planner, plan, bench, found).run()
+        report.checks += check_folder(own.base.saved.files[0].path.parent, planner, plan, bench, found)
         report.checks += checksums()
     report.inputs = [replace(own.described[0], role="model"), *inputs.described[0 if source else 1 :]]
     if options.plot and not plot(report.checks, options.plot):

@@ -83,9 +83,9 @@ def check_settings(adapter: Adapter) -> None:
         odd = {"peft_type": settings["peft_type"]}
     if settings.get("init_lora_weights", True) not in HARMLESS_STARTS:
         odd["init_lora_weights"] = settings["init_lora_weights"]
-    if odd:
+    if switches := some(f"{key}={value!s:.40}" for key, value in odd.items()):
         raise BadInput(
-            f"{adapter.label}: the adapter uses {some(f'{key}={value!s:.40}' for key, value in odd.items())}, so adding "
+            f"{adapter.label}: the adapter uses {switches}, so adding "
             "B·A to the base would give a wrong model. Merge it with peft's merge_and_unload, then port the result."
         )
 

@@ -109,9 +109,10 @@ def place(plan: Plan, named: dict[str, Traced], facts: Facts | None, dtype: torc
         elif alias in placed:
             plan.doubtful_ties[alias] = owner
 
-    misfits = {}
+    misfits: dict[str, str] = {}
     for name, expected in target.disk.items():
-        if traced := placed.get(name):
+        if name in placed:
+            traced = placed[name]
             source = traced.sources[0]
             stored = checkpoint.round_to.get(source, traced.dtype)
             if dtype and stored.is_floating_point:
@@ -147,8 +148,8 @@ def report_unmatched(plan: Plan) -> None:
     name = plan.architecture.name if plan.architecture else "the model"
     if plan.unmatched_source:
         plan.problems.append(
-            f"{plan.checkpoint.label}: {name} has no place for {some(by_layer(plan.unmatched_source), 8)}. If they are no "
-            "part of the model, leave them out with --drop GLOB; otherwise check --config, or write a --map."
+            f"{plan.checkpoint.label}: {name} has no place for {some(by_layer(plan.unmatched_source), 8)}. "
+            "If they are no part of the model, use --drop GLOB; otherwise check --config, or write a --map."
         )
     if plan.unmatched_target:
         hollow = (

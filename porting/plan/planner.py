@@ -83,7 +83,7 @@ class Planner:
         if self.inputs.tower and base.dialect and base.dialect.overlay_adds:
             base = add_tower(base, self.inputs.tower)
         return self.plan_checkpoint(
-            self._as_base(replace(base, config=base.config or (delta and delta.config))), settled
+            self._as_base(replace(base, config=base.config or (delta.config if delta else None))), settled
         )
 
     def _as_base(self, checkpoint: Checkpoint) -> Checkpoint:
@@ -128,7 +128,7 @@ class Planner:
         try:
             if dialect:
                 own = {key: value for key, value in settled.items() if key in dialect.table}
-                facts = checkpoint.facts(own, plan.tokenizer and plan.tokenizer.vocabulary)
+                facts = checkpoint.facts(own, plan.tokenizer.vocabulary if plan.tokenizer else None)
                 configure_mapped(plan, facts, options, base_facts)
             else:
                 configure_native(plan, options, self.inputs.beside, base_facts)

@@ -12,7 +12,7 @@ import torch
 from porting.checkpoint import Checkpoint
 from porting.publishable import is_private, publishable
 from porting.report import Report, Tensor, Value
-from porting.rules import Choice
+from porting.rules.facts import Question
 from porting.target.classes import Architecture
 from porting.target.model import Target
 from porting.tensors import LazyTensor, dtype_name
@@ -50,7 +50,7 @@ class Plan:
     unprefixed: dict[str, LazyTensor] = field(default_factory=dict)
     """For a source in transformers' names: its tensors as they are, less any wrapper's prefix."""
     dropped: dict[str, str] = field(default_factory=dict)
-    choices: dict[str, Choice] = field(default_factory=dict)
+    choices: dict[str, Question] = field(default_factory=dict)
     doubtful_ties: dict[str, str] = field(default_factory=dict)
     """Aliases that the source also stores. Their values decide whether they are tied."""
     unmatched_source: dict[str, LazyTensor] = field(default_factory=dict)

@@ -26,6 +26,15 @@ class Unknown(BadInput):
         super().__init__(f"{key} is unknown: {why}. Give it with --set {key}=VALUE, or give --config.")
 
 
+@dataclass(frozen=True)
+class Question:
+    """A choice that is still open."""
+
+    candidates: list[Any]
+    about: str
+    first_is_default: bool
+
+
 @dataclass
 class Facts:
     """`facts[key]` is what the user gave, or else what the map's tables make of the settings and the shapes."""
@@ -39,7 +48,7 @@ class Facts:
     vocabulary: Mapping[str, int] = field(default_factory=dict)
     """The tokenizer's, if there is one."""
     values: dict[str, Value] = field(default_factory=dict)
-    open: dict[str, Choice] = field(default_factory=dict)
+    open: dict[str, Question] = field(default_factory=dict)
 
     @property
     def settings(self) -> Mapping[str, Any]:
@@ -168,5 +177,5 @@ class Choice(Entry):
         if (known := self.known(facts)) is not None:
             return Value(known, "derived", self.about)
         candidates = list(evaluated(self.candidates, facts))
-        facts.open[key] = Choice(candidates, self.about, first_is_default=self.first_is_default)
+        facts.open[key] = Question(candidates, self.about, self.first_is_default)
         return Value(candidates[0], "assumed", self.about)

@@ -60,7 +60,9 @@ def read_source(
     notes: list[str] = []
     if file in SIDE_FILES:
         file = None
-    if re.fullmatch(r"pp\d+|mp_rank_[\d_]+", chain[0].name) or (file is None and re.fullmatch(r"rank_\d+", chain[0].name)):
+    if re.fullmatch(r"pp\d+|mp_rank_[\d_]+", chain[0].name) or (
+        file is None and re.fullmatch(r"rank_\d+", chain[0].name)
+    ):
         chain, file = [chain[0].parent], None  # one rank's folder stands for all
     for _ in range(6):
         folder = chain[0]

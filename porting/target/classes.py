@@ -47,8 +47,8 @@ def offered_for(model_type: str) -> dict[str, str]:
 
 def built_in(name: str) -> Architecture | None:
     """FSDP2 puts its own name before the class's in the configs that it saves."""
-    found = getattr(transformers, name.removeprefix("FSDP"), None) if re.fullmatch(r"[A-Z]\w+", name) else None
-    if not (isinstance(found, type) and issubclass(found, transformers.PreTrainedModel) and found.config_class):
+    found: Any = getattr(transformers, name.removeprefix("FSDP"), None) if re.fullmatch(r"[A-Z]\w+", name) else None
+    if not (hasattr(found, "_from_config") and getattr(found, "config_class", None)):
         return None
     return Architecture(found, offered_for(found.config_class.model_type).get(found.__name__, found.__name__))
 

@@ -95,13 +95,14 @@ class Target:
             return revert_weight_conversion(self.model, dict(tensors))
         except MALFORMED as error:
             raise BadInput(
-                f"transformers stores {type(self.model).__name__} in a form that cannot be streamed ({cause_of(error)}). "
+                f"transformers stores {type(self.model).__name__} in a form that cannot stream ({cause_of(error)}). "
                 "Use `port-model merge`, then load and save its result with transformers."
             ) from error
 
     def to_memory(self, tensors: Mapping[str, LazyTensor]) -> dict[str, Traced]:
         """What `from_pretrained` makes of these tensors. Those that it cannot use are left out."""
-        loaded, groups = {}, {}
+        loaded: dict[str, Traced] = {}
+        groups: dict[str, Any] = {}
         converter_for = {pattern: entry for entry in self._converters for pattern in entry.source_patterns}
         for name in sorted(tensors, key=dot_natural_key):
             (renamed, pattern), traced = self._memory_name(name), Traced(tensors[name], (name,))

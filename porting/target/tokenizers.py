@@ -54,5 +54,3 @@ def convert_tiktoken(ranks: Mapping[bytes, int], pattern: str | None = None) -> 
     converter.pattern = pattern or converter.pattern
     converter.load_tiktoken_bpe = lambda _: ranks
     return converter.converted(), converter.pattern
-
-

@@ -202,8 +202,9 @@ class Reshaped(LazyTensor):
                 self.fill(corner, part)
                 continue
             rows = self.read(corner[: axis + 1] + (0,) * len(tail), (*part.shape[: axis + 1], *tail))
-            inner = [slice(at, at + size) for at, size in zip(start[axis + 1 :], out.shape[axis + 1 :])]
-            part.copy_(rows[(..., *inner)])
+            for inner in range(axis + 1, self.ndim):
+                rows = rows.narrow(inner, start[inner], out.shape[inner])
+            part.copy_(rows)
 
 
 def _boxes(shape: Shape, first: int, stop: int) -> Iterator[tuple[Shape, Shape]]:

@@ -78,8 +78,8 @@ def _with_tokens(original: Original, appended: list[str], renamed: Mapping[str, 
     for number, token in added.items():
         if result.token_to_id(token["content"]) != number:
             raise BadInput(
-                f"{original.label}: its files give the token {token['content']!r} the id {number}, which the vocabulary "
-                "does not allow. Give the right tokenizer with --tokenizer."
+                f"{original.label}: its files give the token {token['content']!r} the id {number}, which the "
+                "vocabulary does not allow. Give the right tokenizer with --tokenizer."
             )
     return result
 

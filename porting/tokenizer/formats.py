@@ -68,7 +68,7 @@ def find_tokenizer(folders: Iterable[Folder], file: str | None = None) -> Origin
                 raise
             except Exception as error:  # the tokenizers library raises nothing more specific
                 raise BadInput(
-                    f"{folder}/{names[0]}: this tokenizer cannot be read ({cause_of(error)}). Give one with --tokenizer."
+                    f"{folder}/{names[0]}: this tokenizer cannot be read ({cause_of(error)}). Give --tokenizer."
                 ) from error
     return None
 

@@ -34,7 +34,7 @@ class _Pickler(pickle.Pickler):
         if not isinstance(value, LazyTensor):
             return NotImplemented
         self.stored.append(value)
-        arguments = (_Storage(len(self.stored) - 1), 0, value.shape, row_major(value.shape), False, OrderedDict())
+        arguments: Any = (_Storage(len(self.stored) - 1), 0, value.shape, row_major(value.shape), False, OrderedDict())
         return torch._utils._rebuild_tensor_v2, arguments
 
     def persistent_id(self, value: Any) -> Any:
