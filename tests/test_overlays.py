@@ -154,3 +154,9 @@ def test_a_llava_that_transformers_cannot_hold_is_refused(case, out, setting):
     edit_json(checkpoint.source / "config.json", **setting)
     with pytest.raises(porting.BadInput, match=next(iter(setting.values()))):
         checkpoint.port(out)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_reference_from_another_tools_rounded_sum_raises_no_false_alarm(out, dtype):
+    checkpoint = Case(CASES / "delta-legacy-nonzip")
+    assert checkpoint.port(out, dtype=dtype, reference=checkpoint.reference).check("reference").status == "passed"

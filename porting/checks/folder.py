@@ -142,9 +142,12 @@ class Passes:
         """A reference may have been made before or after a rounding, so any of those stages may agree with it."""
         if not (reference := self.bench.reference):
             return None
-        runs, exact, theirs = [self.in_float32, self.as_written], self.written | self.unrounded, reference.weights
-        if narrower := without_rounding(theirs, exact):
-            runs.append(self._runner(exact | {name: exact[name].cast(theirs[name].dtype) for name in narrower}))
+        runs, exact = [self.in_float32, self.as_written], self.written | self.unrounded
+        merged = {n: p.exact.cast(p.overlay_dtype) for n, p in self.plan.tensors.items() if p.overlay_dtype}
+        for theirs in (reference.weights, in_memory_names(self.target, merged)):
+            if any(tensor.dtype != self.written.get(name, tensor).dtype for name, tensor in theirs.items()):
+                narrower = {name: exact[name].cast(theirs[name].dtype) for name in without_rounding(theirs, exact)}
+                runs += [self._runner(exact | narrower)] * bool(narrower)
         checks = []
         for run in dict.fromkeys(runs):
             checks.append(reference.judge(run, self.probe))

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from huggingface_hub import HfApi, constants, hf_hub_download, snapshot_download
 from huggingface_hub.errors import LocalEntryNotFoundError, RepositoryNotFoundError, RevisionNotFoundError
+from huggingface_hub.utils import tqdm
 
 from porting.errors import BadInput, EnvironmentFailure, did_you_mean
 from porting.folders import Folder, Location
@@ -26,6 +29,19 @@ class Snapshot:
     commit: str
     sizes: dict[str, int]
     progress: Progress | None
+
+
+def _counter(reach: Callable[[int], None]) -> Any:
+    """A progress bar for the client that only reports its count."""
+
+    class Counter(tqdm):
+        count = 0
+
+        def update(self, n: float | None = 1) -> None:
+            self.count += int(n or 0)
+            reach(self.count)
+
+    return Counter
 
 
 class HubFolder(Folder):
@@ -57,17 +73,20 @@ class HubFolder(Folder):
             name for name, short in zip(inside, names) if name in snapshot.sizes and not (self.path / short).exists()
         ]
 
-        def download(name: str) -> int:
-            what = f"Downloading {snapshot.repo}/{name}"
-            retried(what, lambda: hf_hub_download(snapshot.repo, name, revision=snapshot.commit))
-            return snapshot.sizes[name]
+        done, total = dict.fromkeys(wanted, 0), sum(snapshot.sizes[name] for name in wanted)
 
-        done, total = 0, sum(snapshot.sizes[name] for name in wanted)
-        with without_progress_bars(), ThreadPoolExecutor(8) as pool:
-            for size in pool.map(download, wanted):
-                done += size
+        def download(name: str) -> None:
+            def reach(count: int) -> None:
+                done[name] = min(max(done[name], count), snapshot.sizes[name])
                 if snapshot.progress:
-                    snapshot.progress("Downloading", done, total)
+                    snapshot.progress("Downloading", sum(done.values()), total)
+
+            fetch = partial(hf_hub_download, snapshot.repo, name, revision=snapshot.commit, tqdm_class=_counter(reach))
+            retried(f"Downloading {snapshot.repo}/{name}", fetch)
+            reach(snapshot.sizes[name])
+
+        with without_progress_bars(), ThreadPoolExecutor(8) as pool:
+            list(pool.map(download, wanted))
         return super()._fetch(names)
 
 

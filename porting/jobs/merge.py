@@ -92,4 +92,5 @@ def merge(source: PathLike, output: PathLike, options: Options) -> Report:
         if team.rank == 0:
             report.checks = [*checksums(), *[SCANNED] * options.verify]
             staging.publish()
+    team.part()
     return report

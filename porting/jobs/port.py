@@ -67,6 +67,7 @@ def port(source: PathLike, output: PathLike | None, options: Options) -> Report:
         tensors = {name: planned.stored for name, planned in plan.tensors.items()}
         report.resumed_shards = write_weights(tensors, staging, options, team)
         if team.rank:
+            team.part()
             return report
         staging.add_files(_side_files(plan))
         report.checks = [
@@ -92,4 +93,5 @@ def port(source: PathLike, output: PathLike | None, options: Options) -> Report:
         if output is None:
             shutil.rmtree(staging.output)
             report.output = None
+    team.part()
     return report

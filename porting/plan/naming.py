@@ -118,7 +118,7 @@ def place(plan: Plan, named: dict[str, Traced], facts: Facts | None, dtype: torc
             if dtype and stored.is_floating_point:
                 stored = expected.dtype if expected.dtype.is_floating_point else dtype
             origin = " ".join([some(traced.sources, 2), checkpoint.changed_by.get(source, "")]).strip()
-            plan.tensors[name] = Planned(traced.lazy, stored, origin)
+            plan.tensors[name] = Planned(traced.lazy, stored, origin, checkpoint.round_to.get(source))
             if traced.lazy.shape != expected.shape:
                 misfits.setdefault(
                     folded(name), f"{source} gives {list(traced.shape)} where {name} needs {list(expected.shape)}"

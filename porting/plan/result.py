@@ -24,6 +24,8 @@ class Planned:
     exact: LazyTensor
     dtype: torch.dtype
     origin: str
+    overlay_dtype: torch.dtype | None = None
+    """What an overlay's result is rounded to by default, and by other tools."""
 
     @property
     def stored(self) -> LazyTensor:

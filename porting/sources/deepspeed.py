@@ -120,9 +120,6 @@ def _partitioned(folder: Folder, state: dict[str, Any], module: Tensors, saved: 
     gaps = shards[0].get("param_alignment_paddings") or [[]] * len(groups)
     masters: Tensors = {}
     for shapes, parts, gap in zip(groups, by_group, gaps, strict=True):
-        if len(parts) == count:
-            full = parts[: max(0, count - 1 - 16 * count // max(1, parts[0].numel))]  # padding shortens the last ones
-            require_same("number of weights", [(f.path, part.numel) for f, part in zip(files, full or parts[:1])])
         flat, position = join(parts), 0
         for (name, shape), skipped in zip(shapes.items(), gap or [0] * len(shapes), strict=True):
             masters[name] = flat.narrow(0, position, math.prod(shape)).reshape(shape)

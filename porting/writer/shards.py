@@ -21,6 +21,7 @@ from porting.errors import BadInput, CheckFailed
 from porting.tensors import LazyTensor, Shape, blocks, dtype_name, finite, raw_bytes
 
 LABELS = {dtype: label for label, dtype in DTYPES.items()}
+RELEASE_BYTES = 64 << 20
 INDEX = "model.safetensors.index.json"
 
 
@@ -96,6 +97,14 @@ def _write_at(descriptor: int, data: memoryview, offset: int) -> None:
         data, offset = data[written:], offset + written
 
 
+def _hand_to_disk(descriptor: int, start: int, stop: int, will_be_read: bool) -> None:
+    """Start the disk on a block now, not at the sync. Pages that have reached it are freed unless checks want them."""
+    if hasattr(os, "posix_fadvise"):
+        if not will_be_read and start // RELEASE_BYTES != stop // RELEASE_BYTES:
+            start = 0
+        os.posix_fadvise(descriptor, start, stop - start, os.POSIX_FADV_DONTNEED)
+
+
 def _jobs(shard: Shard) -> Iterator[tuple[int, str, LazyTensor, Shape, Shape]]:
     offset = len(shard.header)
     for name, tensor in shard.tensors.items():
@@ -118,8 +127,7 @@ def write_shard(shard: Shard, folder: Path, threads: int, scan: bool, advance: C
                     return
                 data = read(*job[1:])
                 _write_at(file.fileno(), data, job[0])
-                if hasattr(os, "posix_fadvise"):  # starts the disk on these pages now, and not only at the sync
-                    os.posix_fadvise(file.fileno(), job[0], len(data), os.POSIX_FADV_DONTNEED)
+                _hand_to_disk(file.fileno(), job[0], job[0] + len(data), will_be_read=scan)
                 with lock:
                     advance(len(data))
         except BaseException:

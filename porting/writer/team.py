@@ -35,13 +35,16 @@ class Team:
 
         task(advance)
 
+    def part(self) -> None:
+        """Wait for the first process to finish. A node that left early could take the launcher's rendezvous with it."""
+
 
 class LaunchedTeam(Team):
     def __init__(self) -> None:
         from accelerate import PartialState
 
-        # Reading and planning take each process its own time. A death is seen at once, as a closed connection.
-        self._state = PartialState(cpu=True, backend="gloo", timeout=timedelta(hours=24))
+        # The others wait while the first process checks and pushes. A death is seen at once, as a closed connection.
+        self._state = PartialState(cpu=True, backend="gloo", timeout=timedelta(days=7))
         self.rank, self.size = self._state.process_index, self._state.num_processes
 
     def _together(self, step: Callable[[], Any]) -> None:
@@ -77,7 +80,10 @@ class LaunchedTeam(Team):
                     progress(written)
             finally:
                 stopped.set()
-        self._state.destroy_process_group()  # the others may now leave, however long the checks take
+
+    def part(self) -> None:
+        self.share(None)
+        self._state.destroy_process_group()
 
 
 def team_for(launched: bool) -> Team:

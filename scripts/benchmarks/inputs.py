@@ -1,0 +1,249 @@
+"""Checkpoints of random values, in each format and at any size: python inputs.py KIND FOLDER BILLIONS"""
+
+import argparse
+import json
+import math
+import shutil
+import sys
+import zlib
+from pathlib import Path
+
+import torch
+import torch.distributed.checkpoint as dcp
+import transformers
+from safetensors.torch import save_file
+from torch.distributed.checkpoint import metadata, planner
+
+TOKENIZER = Path(__file__).resolve().parents[2] / "tests/cases/meta-llama2-mp2/source/tokenizer.model"
+POOL = torch.randn(1 << 27, generator=torch.Generator().manual_seed(0)).mul_(0.02)
+
+
+def llama(billions):
+    width = max(512, round(4 * billions ** (1 / 3)) * 512)
+    inner = width * 11 // 4
+    layers = max(1, round((billions * 1e9 - 64000 * width) / (2.5 * width**2 + 3 * width * inner)))
+    sizes = {"hidden_size": width, "intermediate_size": inner, "num_hidden_layers": layers, "vocab_size": 32000}
+    return sizes | {"num_attention_heads": width // 32, "num_key_value_heads": width // 128, "rms_norm_eps": 1e-5}
+
+
+def shapes_of(folder, name, sizes):
+    model_class = getattr(transformers, name)
+    config = model_class.config_class(**sizes, architectures=[name], tie_word_embeddings=False)
+    if folder:
+        config.save_pretrained(folder)
+    with torch.device("meta"):
+        return {name: tensor.shape for name, tensor in model_class(config).state_dict().items()}
+
+
+def values(name, shape, dtype=torch.bfloat16):
+    count = math.prod(shape)
+    start = zlib.crc32(name.encode()) % (len(POOL) - count)
+    return (POOL[start : start + count].view(shape) + ("norm" in name)).to(dtype)
+
+
+def zero(folder, billions, stage, world=8):
+    """The Adam moments are holes in sparse files: nothing should read them, and they would not fit on the disk."""
+    shapes, step = shapes_of(folder, "LlamaForCausalLM", llama(billions)), folder / "global_step1"
+    step.mkdir()
+    (folder / "latest").write_text(step.name)
+    module = {name: torch.empty(0) if stage == 3 else values(name, shape) for name, shape in shapes.items()}
+    states = {"module": module, "param_shapes": [shapes], "buffer_names": [], "shared_params": {}, "ds_version": "0"}
+    for name in [f"zero_pp_rank_{rank}_" for rank in range(world)] if stage == 3 else [""]:
+        torch.save(states, step / f"{name}mp_rank_00_model_states.pt")
+    del module, states
+    share, shards = sum(map(math.prod, shapes.values())) // world, []
+    key = "fp32_flat_groups" if stage == 3 else "single_partition_of_fp32_groups"
+    torch.serialization.set_default_mmap_options(1)  # shared, so that what we copy in reaches the file
+    for rank in range(world):
+        adam = {"state": {0: {"exp_avg": torch.empty(share), "exp_avg_sq": torch.empty(share)}}}
+        own = {key: [torch.empty(share)], "zero_stage": stage, "partition_count": world, "optimizer_state_dict": adam}
+        path = step / f"zero_pp_rank_{rank}_mp_rank_00_optim_states.pt"
+        with torch.serialization.skip_data():
+            torch.save({"optimizer_state_dict": own}, path)
+        shards.append(torch.load(path, mmap=True)["optimizer_state_dict"][key][0])
+    done = 0
+    for name, shape in shapes.items():
+        flat = values(name, shape, torch.float32).view(-1)
+        for shard, part in zip(shards, flat.chunk(world)) if stage == 3 else ():
+            shard[done // world :][: len(part)] = part
+        for rank, shard in enumerate(shards) if stage == 2 else ():
+            part = flat[max(0, rank * share - done) : max(0, (rank + 1) * share - done)]
+            shard[max(0, done - rank * share) :][: len(part)] = part
+        done += len(flat)
+
+
+def metas_shapes(sizes):
+    width, inner, vocabulary = sizes["hidden_size"], sizes["intermediate_size"], sizes["vocab_size"]
+    layer = {"attention_norm": [width], "ffn_norm": [width], "feed_forward.w2": [width, inner]}
+    layer |= {f"attention.w{part}": [width // (4 if part in "kv" else 1), width] for part in "qkvo"}
+    layer |= {f"feed_forward.w{part}": [inner, width] for part in "13"}
+    shapes = {f"layers.{n}.{name}": shape for n in range(sizes["num_hidden_layers"]) for name, shape in layer.items()}
+    shapes |= {"tok_embeddings": [vocabulary, width], "norm": [width], "output": [vocabulary, width]}
+    return {name + ".weight": shape for name, shape in shapes.items()}
+
+
+def meta(folder, billions, ranks=2):
+    sizes = llama(billions)
+    for rank in range(ranks):
+        state = {}
+        for name, shape in metas_shapes(sizes).items():
+            whole, axis = values(name, shape), int(".wo." in name or ".w2." in name)
+            state[name] = whole if len(shape) == 1 else whole.chunk(ranks, axis)[rank].clone()
+        torch.save(state, folder / f"consolidated.{rank:02d}.pth")
+    params = {"dim": sizes["hidden_size"], "n_layers": sizes["num_hidden_layers"], "norm_eps": 1e-5, "rope_theta": 5e5}
+    params |= {"n_heads": sizes["num_attention_heads"], "n_kv_heads": sizes["num_key_value_heads"]}
+    (folder / "params.json").write_text(json.dumps(params | {"multiple_of": sizes["intermediate_size"]}))
+
+
+def mindspore(folder, billions):
+    """The peer's environment then writes the tensors that shapes.json lists, with the framework itself."""
+    sizes = llama(billions)
+    own = {"tok_embeddings.weight": "model.tok_embeddings.embedding_weight", "norm.weight": "model.norm_out.weight"}
+    shapes = {own.get(name, f"model.{name}"): shape for name, shape in metas_shapes(sizes).items()}
+    shapes["lm_head.weight"] = shapes.pop("model.output.weight")
+    (folder / "shapes.json").write_text(json.dumps(shapes))
+    config = {"num_layers": sizes["num_hidden_layers"], "num_heads": sizes["num_attention_heads"]}
+    config["n_kv_heads"] = sizes["num_key_value_heads"]
+    (folder / "run.yaml").write_text(json.dumps({"model": {"model_config": config}}))
+
+
+def paddle(folder, billions):
+    sizes = llama(billions) | {"model_type": "ernie4_5", "max_position_embeddings": 2048}
+    width, inner = sizes["hidden_size"], sizes["intermediate_size"] // 4
+    layer = {"self_attn.qkv_proj": [width, width * 3 // 8], "self_attn.o_proj": [width // 4, width]}
+    layer |= {"mlp.up_gate_proj": [width, 2 * inner], "mlp.down_proj": [inner, width]}
+    layer |= {"input_layernorm": [width], "post_attention_layernorm": [width]}
+    shapes = {f"ernie.layers.{n}.{name}": s for n in range(sizes["num_hidden_layers"]) for name, s in layer.items()}
+    shapes |= {"ernie.embed_tokens": [8000, width], "ernie.norm": [width], "lm_head": [width, 8000]}
+    (folder / "shapes.json").write_text(json.dumps({name + ".weight": shape for name, shape in shapes.items()}))
+    (folder / "config.json").write_text(json.dumps(sizes))
+
+
+def write_folder(folder, sizes, dtype, salt=""):
+    shapes = shapes_of(folder, "LlamaForCausalLM", sizes)
+    names = list(shapes)
+    homes = {name: f"model-{1 + 4 * n // len(names):05d}-of-00004.safetensors" for n, name in enumerate(names)}
+    for home in set(homes.values()):
+        shard = {name: values(name + salt, shapes[name], dtype) for name in names if homes[name] == home}
+        save_file(shard, folder / home, {"format": "pt"})
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": homes}))
+    return shapes
+
+
+def delta(folder, billions):
+    for side in ("base", "delta"):
+        write_folder(folder / side, llama(billions), torch.float16, salt=side)
+        shutil.copy(TOKENIZER, folder / side)
+
+
+def lora(folder, billions):
+    adapter = {}
+    for name, shape in write_folder(folder / "base", llama(billions), torch.bfloat16).items():
+        for part, size in {"A": (16, shape[-1]), "B": (shape[0], 16)}.items() if "_proj" in name else ():
+            key = "base_model.model." + name.replace("weight", f"lora_{part}.weight")
+            adapter[key] = values(key, size, torch.float32)
+    (folder / "lora").mkdir()
+    save_file(adapter, folder / "lora/adapter_model.safetensors")
+    config = {"peft_type": "LORA", "r": 16, "lora_alpha": 32, "target_modules": ".*_proj"}
+    (folder / "lora/adapter_config.json").write_text(json.dumps(config))
+
+
+class Chunked(dcp.DefaultSavePlanner):
+    """Writes from one process what many ranks would. `chunks` has each tensor's shape and its chunks' corners."""
+
+    def __init__(self, chunks):
+        super().__init__(flatten_state_dict=False)
+        self.chunks = chunks
+
+    def create_local_plan(self):
+        properties, items = metadata.TensorProperties(torch.bfloat16), []
+        for name, (shape, size, corners) in self.chunks.items():
+            for corner in map(torch.Size, corners):
+                chunk = metadata.ChunkStorageMetadata(corner, torch.Size(size))
+                data = planner.TensorWriteData(chunk, properties, torch.Size(shape))
+                index = metadata.MetadataIndex(name, corner)
+                items.append(planner.WriteItem(index, planner.WriteItemType.SHARD, tensor_data=data))
+        return planner.SavePlan(items)
+
+    def create_global_plan(self, plans):
+        plans, saved = super().create_global_plan(plans)
+        saved.planner_data = {name: ("model", name[6:]) for name in self.chunks if name.startswith("model.")}
+        return plans, saved
+
+    def resolve_data(self, item):
+        return values(f"{item.index.fqn}{item.index.offset}", item.tensor_data.chunk.sizes)
+
+
+def cut(shape, counts):
+    size = [length // count for length, count in zip(shape, [*counts, 1, 1, 1])]
+    corners = [[]]
+    for length, step in zip(shape, size):
+        corners = [[*corner, at] for corner in corners for at in range(0, length, step)]
+    return shape, size, corners
+
+
+def write_distributed(folder, chunks):
+    dcp.save({}, storage_writer=dcp.FileSystemWriter(folder, thread_count=2), planner=Chunked(chunks), no_dist=True)
+
+
+def fsdp(folder, billions, name="LlamaForCausalLM", sizes=None):
+    shapes = shapes_of(folder, name, sizes or llama(billions))
+    write_distributed(folder / "pytorch_model_fsdp_0", {f"model.{n}": cut(s, [8]) for n, s in shapes.items()})
+
+
+def moe(folder, billions):
+    sizes = llama(1) | {"num_experts": 32, "moe_intermediate_size": 768, "num_experts_per_tok": 4}
+    fsdp(
+        folder, billions, "Qwen3MoeForCausalLM", sizes | {"num_hidden_layers": max(1, round((billions - 0.13) / 0.16))}
+    )
+
+
+def megatron(folder, billions, sizes=None, experts=0):
+    sizes = sizes or llama(billions)
+    depth, width, inner = sizes["num_hidden_layers"], sizes["hidden_size"], sizes["intermediate_size"]
+    layers = {
+        "self_attention.linear_qkv.layer_norm_weight": cut([depth, width], [depth]),
+        "self_attention.linear_qkv.weight": cut([depth, width * 3 // 2, width], [depth, 2]),
+        "self_attention.linear_proj.weight": cut([depth, width, width], [depth, 1, 2]),
+        "mlp.linear_fc1.layer_norm_weight": cut([depth, width], [depth]),
+    }
+    if experts:
+        layers["mlp.router.weight"] = cut([depth, experts, width], [depth])
+        for name, shape in {"fc1": [2 * inner, width], "fc2": [width, inner]}.items():
+            layers[f"mlp.experts.experts.linear_{name}.weight"] = cut([depth, experts, *shape], [depth, experts])
+    else:
+        layers["mlp.linear_fc1.weight"] = cut([depth, 2 * inner, width], [depth, 4])
+        layers["mlp.linear_fc2.weight"] = cut([depth, width, inner], [depth, 1, 2])
+    chunks = {f"decoder.layers.{name}": chunk for name, chunk in layers.items()}
+    chunks |= dict.fromkeys(["embedding.word_embeddings.weight", "output_layer.weight"], cut([32000, width], [2]))
+    write_distributed(folder, chunks | {"decoder.final_layernorm.weight": cut([width], [1])})
+    args = argparse.Namespace(
+        num_layers=depth, hidden_size=width, ffn_hidden_size=inner, num_attention_heads=sizes["num_attention_heads"],
+        group_query_attention=True, num_query_groups=sizes["num_key_value_heads"], norm_epsilon=1e-5, swiglu=True,
+        max_position_embeddings=2048, position_embedding_type="rope", untie_embeddings_and_output_weights=True,
+        num_experts=experts or None, moe_router_topk=2,
+    )  # fmt: skip
+    torch.save({"args": args, "checkpoint_version": 3.0}, folder / "common.pt")
+    (folder / "metadata.json").write_text('{"sharded_backend": "torch_dist"}')
+
+
+def many_experts(folder, layers):
+    sizes = {"hidden_size": 32, "intermediate_size": 16, "num_attention_heads": 4, "num_key_value_heads": 1}
+    megatron(folder, 0, sizes | {"num_hidden_layers": int(layers)}, experts=128)
+
+
+def hollow(folder, billions, sizes=None):
+    """A float32 model of zeros in a sparse file, which may be larger than this machine's memory."""
+    shapes = shapes_of(folder, "LlamaForCausalLM", sizes or llama(billions))
+    with torch.serialization.skip_data():
+        torch.save({name: torch.empty(shape) for name, shape in shapes.items()}, folder / "pytorch_model.bin")
+
+
+def one_large_tensor(folder, gigabytes):
+    hollow(folder, 0, llama(0.1) | {"vocab_size": round(gigabytes * 1e9 / 2 / llama(0.1)["hidden_size"])})
+
+
+if __name__ == "__main__":
+    kind, folder, size = sys.argv[1], Path(sys.argv[2]), float(sys.argv[3])
+    folder.mkdir(parents=True)
+    zero(folder, size, int(kind[-1])) if kind.startswith("zero") else globals()[kind](folder, size)

@@ -1,0 +1,45 @@
+"""Each job's command for us, and its peer with the environment that it runs in. {i} is the input and {o} the output."""
+
+from dataclasses import dataclass
+
+TORCH = "torch==2.13.0"
+ENVIRONMENTS = {
+    "deepspeed": [TORCH, "deepspeed==0.20.4 safetensors huggingface_hub numpy"],
+    "transformers-4.47": [TORCH, "transformers==4.47.1 accelerate==1.2.1"],
+    "fastchat": [
+        TORCH,
+        "transformers==4.31.0 accelerate==0.21.0 sentencepiece protobuf==3.20.3 numpy<2",
+        "--no-deps fschat==0.2.36",
+    ],
+    "mindspore": [TORCH, "mindspore==2.7.2 numpy<2"],
+    "paddle": ["paddlepaddle==3.3.1 numpy<2 setuptools"],
+    "transformers-5": [TORCH, "transformers==5.27.1 accelerate==1.16.0 peft==0.22.0"],
+}
+
+
+@dataclass(frozen=True)
+class Job:
+    title: str
+    ours: str
+    environment: str
+    peer: str
+    framework_writes_input: bool = False
+    largest: float = 4
+    """In billions of parameters: what the peer can hold in 24 GB."""
+
+
+ZERO = "-m deepspeed.utils.zero_to_torch {i} {o} --dtype bf16"
+FASTCHAT = "{fastchat} --base-model-path {i}/base --delta-path {i}/delta --target-model-path {o}"
+ACCELERATE = "-m accelerate.commands.merge {i}/pytorch_model_fsdp_0 {o}"
+JOBS = {
+    "zero3": Job("ZeRO-3, 8 ranks, to bf16", "{i} {o} --dtype bf16", "deepspeed", ZERO),
+    "zero2": Job("ZeRO-2, 8 ranks, to bf16", "{i} {o} --dtype bf16", "deepspeed", ZERO, largest=2.5),
+    "meta": Job("Meta, 2 ranks", "{i} {o}", "transformers-4.47", "{peers} meta {i} {o}"),
+    "mindspore": Job("MindSpore", "{i} {o}", "mindspore", "{peers} mindspore {i} {o}", True),
+    "paddle": Job("Paddle, 4 ranks", "{i} {o}", "paddle", "{peers} paddle {i} {o}", True),
+    "delta": Job("Delta", "{i}/base {o} --delta {i}/delta", "fastchat", FASTCHAT),
+    "megatron": Job("Megatron torch_dist", "{i} {o}", "transformers-5", "{peers} megatron {i} {o}"),
+    "fsdp": Job("FSDP, 8 ranks", "{i} {o}", "transformers-5", ACCELERATE),
+    "moe": Job("MoE from FSDP", "{i} {o}", "transformers-5", "{peers} moe {i} {o}"),
+    "lora": Job("LoRA merge", "{i}/base {o} --lora {i}/lora", "transformers-5", "{peers} lora {i} {o}"),
+}

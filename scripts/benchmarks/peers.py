@@ -1,0 +1,134 @@
+"""The converters that have no command of their own, each run in its own environment: python peers.py NAME ARGS..."""
+
+import json
+import math
+import sys
+from pathlib import Path
+
+TO_TRANSFORMERS = {
+    "tok_embeddings.embedding_weight": "embed_tokens.weight",
+    "attention_norm": "input_layernorm",
+    "ffn_norm": "post_attention_layernorm",
+    "norm_out": "norm",
+    **{f"attention.w{part}": f"self_attn.{part}_proj" for part in "qkvo"},
+    **{f"feed_forward.w{n}": f"mlp.{part}_proj" for n, part in enumerate(["gate", "down", "up"], 1)},
+}
+
+
+def _arrays(source, seed=0):
+    import numpy as np
+
+    pool = np.random.default_rng(0).standard_normal(1 << 27, dtype=np.float32) * 0.02
+    for number, (name, shape) in enumerate(json.loads((source / "shapes.json").read_text()).items()):
+        start = number * 1009 + seed * 7 * (len(shape) > 1)
+        yield name, pool[start : start + math.prod(shape)].reshape(shape) + (len(shape) == 1)
+
+
+def make_mindspore(source):
+    import mindspore as ms
+
+    tensors = [{"name": name, "data": ms.Tensor(array, dtype=ms.float16)} for name, array in _arrays(source)]
+    ms.save_checkpoint(tensors, str(source / "model.ckpt"))
+
+
+def make_paddle(source):
+    import paddle
+
+    for rank in range(4):
+        tensors = {name: paddle.to_tensor(array).astype("bfloat16") for name, array in _arrays(source, rank)}
+        paddle.save(tensors, str(source / f"model_state.tp{rank:02d}.pdparams"))
+
+
+def mindspore(source, output):
+    import mindspore as ms
+    import torch
+
+    state = {}
+    for name, parameter in ms.load_checkpoint(str(source / "model.ckpt")).items():
+        for theirs, ours in TO_TRANSFORMERS.items():
+            name = name.replace(theirs, ours)
+        state[name] = torch.from_numpy(parameter.asnumpy())
+    output.mkdir()
+    torch.save(state, output / "pytorch_model.bin")
+
+
+def paddle(source, output):
+    import numpy as np
+    import paddle
+
+    ranks = [paddle.load(str(file), return_numpy=True) for file in sorted(source.glob("*.pdparams"))]
+    whole = {}
+    for name in list(ranks[0]):
+        parts = [rank.pop(name) for rank in ranks]
+        if "norm" in name:
+            whole[name] = parts[0]
+        elif "qkv" in name or "up_gate" in name:
+            cuts = [parts[0].shape[1] * share // 6 for share in ((4, 5) if "qkv" in name else (3,))]
+            whole[name] = np.concatenate(
+                [p for like in zip(*(np.split(part, cuts, 1) for part in parts)) for p in like], 1
+            )
+        else:
+            whole[name] = np.concatenate(parts, int("lm_head" in name))
+    paddle.save(whole, str(output / "model_state.pdparams"))
+
+
+def meta(source, output):
+    from transformers.models.llama.convert_llama_weights_to_hf import write_model
+
+    write_model(str(output), str(source), num_shards=2, llama_version="3", vocab_size=32000)
+
+
+def _distributed(folder):
+    import torch
+    import torch.distributed.checkpoint as dcp
+
+    entries = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
+    state = {name: torch.empty(entry.size, dtype=entry.properties.dtype) for name, entry in entries.items()}
+    dcp.load(state, checkpoint_id=folder, no_dist=True)
+    return state
+
+
+def megatron(source, output):
+    import torch
+    from safetensors.torch import save_file
+
+    state, args = _distributed(source), torch.load(source / "common.pt", weights_only=False)["args"]
+    named = {
+        "model.embed_tokens.weight": state["embedding.word_embeddings.weight"],
+        "model.norm.weight": state["decoder.final_layernorm.weight"],
+        "lm_head.weight": state["output_layer.weight"],
+    }
+    for n in range(args.num_layers):
+        own = {name.removeprefix("decoder.layers."): t[n] for name, t in state.items() if ".layers." in name}
+        groups = own["self_attention.linear_qkv.weight"].view(args.num_query_groups, 6, -1, args.hidden_size)
+        layer = {f"self_attn.{p}_proj": t.flatten(0, 2) for p, t in zip("qkv", groups.split([4, 1, 1], 1))}
+        layer |= dict(zip(["mlp.gate_proj", "mlp.up_proj"], own["mlp.linear_fc1.weight"].chunk(2)))
+        layer["self_attn.o_proj"] = own["self_attention.linear_proj.weight"]
+        layer["mlp.down_proj"] = own["mlp.linear_fc2.weight"]
+        layer["input_layernorm"] = own["self_attention.linear_qkv.layer_norm_weight"]
+        layer["post_attention_layernorm"] = own["mlp.linear_fc1.layer_norm_weight"]
+        named |= {f"model.layers.{n}.{name}.weight": tensor.contiguous() for name, tensor in layer.items()}
+    output.mkdir()
+    save_file(named, output / "model.safetensors")
+
+
+def moe(source, output):
+    import transformers
+
+    state = {name.removeprefix("model."): t for name, t in _distributed(source / "pytorch_model_fsdp_0").items()}
+    config = transformers.AutoConfig.from_pretrained(source)
+    model = transformers.Qwen3MoeForCausalLM.from_pretrained(None, config=config, state_dict=state, dtype="bfloat16")
+    model._weight_conversions = None  # so that it saves one tensor for each expert, as transformers 4 needs
+    model.save_pretrained(output, max_shard_size="5GB")
+
+
+def lora(source, output):
+    import peft
+    import transformers
+
+    base = transformers.AutoModelForCausalLM.from_pretrained(source / "base", dtype="bfloat16")
+    peft.PeftModel.from_pretrained(base, source / "lora").merge_and_unload().save_pretrained(output)
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](*map(Path, sys.argv[2:]))
