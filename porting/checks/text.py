@@ -15,7 +15,7 @@ PROMPT_TOKENS, NEW_TOKENS = 10, 6
 
 
 def _perplexity(loss: float) -> float:
-    return math.exp(min(loss, 60)) if loss == loss else math.exp(60)
+    return 1e9 if math.isnan(loss) or loss > math.log(1e9) else math.exp(loss)
 
 
 def check_text(probe: Probe, loss: float, base_loss: float | None, parameters: int, allow_untrained: bool) -> Check:

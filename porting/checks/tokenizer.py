@@ -18,7 +18,7 @@ def check_tokenizer(folder: Path, source: Tokenizer | None, model: Any, stops_ar
         loaded = load_folder(folder)
     except Exception as error:
         return Check("tokenizer", "failed", f"AutoTokenizer cannot load it: {cause_of(error)}"), None
-    texts = probes(loaded.eos_token)
+    texts = probes(loaded.eos_token or loaded.sep_token)
     faults = [
         f"{type(loaded).__name__} encodes {text[:24]!r} otherwise than {source.source_encoder} does"
         for text in texts

@@ -25,7 +25,7 @@ from porting.errors import MALFORMED, BadInput, cause_of
 from porting.target.traced import Traced
 from porting.tensors import Constant, LazyTensor
 
-COMPUTED = re.compile(r"(.*\.)?(rotary_emb\.inv_freq|position_ids|attn\.masked_bias|attention\.masked_bias)")
+COMPUTED = re.compile(r"(.*\.)?(rotary_emb\.inv_freq|position_ids|(attn|attention)\.(masked_)?bias)")
 
 
 class Target:

@@ -39,8 +39,8 @@ class Tokenizer:
     source_encoder: str
 
 
-def probes(eos: str | None) -> list[str]:
-    return [*TEXTS, *([f"The end.{eos}", eos * 2] if eos else [])]
+def probes(special: str | None) -> list[str]:
+    return [*TEXTS, *([f"The end.{special}", special * 2] if special else [])]
 
 
 def end_of_turn_tokens(template: Any, vocabulary: Mapping[str, int]) -> list[str]:

@@ -136,9 +136,9 @@ class Staging:
                     shutil.rmtree(path) if path.is_dir() else path.unlink()
         to_do = [shard for shard in shards if shard.name not in kept]
         needed, free = sum(shard.size for shard in to_do) + other_bytes, shutil.disk_usage(self.root).free
-        if needed + min(needed, SPARE_BYTES) > free:
+        if (wanted := needed + min(needed, SPARE_BYTES)) > free:
             raise EnvironmentFailure(
-                f"{self.output.parent} has {free / 1e9:.2f} GB free, and the output needs {needed / 1e9:.2f} GB. "
+                f"{self.output.parent} has {free / 1e6:,.1f} MB free, and the output needs {wanted / 1e6:,.1f} MB. "
                 "Make room, or choose another disk."
             )
         return to_do
