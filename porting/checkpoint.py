@@ -58,6 +58,9 @@ class Checkpoint:
         own = [config for config in (self.given.config, self.config) if config and dialect.own_config(config)]
         return {**(self.recorded or {}), **own[0]} if own else self.recorded
 
+    def origin_of(self, *names: str) -> str:
+        return f"{some(names, 2)} {self.changed_by.get(names[0], '')}".strip()
+
     def recognised(self) -> Checkpoint:
         shapes = {without_wrappers(name): tensor.shape for name, tensor in self.tensors.items()}
         fitting = (

@@ -31,6 +31,7 @@ class Inputs:
     adapters: list[Adapter] = field(default_factory=list)
     tower: Tower | None = None
     tokenizer: Location | None = None
+    config_folder: Folder | None = None
     beside: list[Folder] = field(default_factory=list)
     """Where a tokenizer or a generation config may lie, the most specific first."""
     saved: list[Saved] = field(default_factory=list)
@@ -46,61 +47,61 @@ class Inputs:
         self.paths.append(location.folder.path / (location.file or ""))
         return location
 
-    def read(self, location: Location, tag: str | None = None, config: Any = None, adapter: bool = False) -> Saved:
-        saved = read_source(location, tag, config, adapter)
+    def read(self, role: str, location: Location, tag: str | None = None, config: Any = None) -> Saved:
+        saved = read_source(location, tag, config, wants_adapter=role == "lora")
         self.saved.append(saved)
-        self.described[-1] = replace(self.described[-1], format=saved.description)
-        self.paths += [file.path for file in saved.files]
+        self.described[:] = [replace(e, format=saved.description) if e.role == role else e for e in self.described]
+        self.paths += [place.path for place in (*saved.files, *saved.beside)]
         return saved
+
+    def overlay(self, role: str, given: PathLike, tag: str | None = None) -> Checkpoint:
+        location = self.locate(role, given)
+        return join_ranks(str(location), self.read(role, location, tag), Given(drop=self.options.drop))
 
 
 def open_inputs(source: PathLike, options: Options, names_stay: bool = False) -> Inputs:
     """With `names_stay` the tensors will not become a transformers model, so a PEFT model's stay as they are."""
     options.tell("Reading the source")
     inputs = Inputs(options)
-    location = inputs.locate("source", source)
-    source_entry, config = inputs.described.pop(), None
-    if options.config:
-        found = inputs.locate("config", options.config)
-        name = found.file or next((name for name in ("config.json", "params.json") if name in found.folder), None)
-        if name is None:
-            raise BadInput(f"--config {found}: there is no config.json here. Give the file itself.")
-        config, inputs.beside = found.folder.settings(name), [found.folder]
+    location, config = inputs.locate("source", source), _given_config(inputs)
     given = Given(config, options.set, maps.chosen(options.map) if options.map else None, options.drop)
-    if options.map and Path(options.map).exists():
-        inputs.paths.append(Path(options.map))
-
     # --tag names a step of the run that was trained, and under --lora that run is the adapter.
     tag_is_adapters = bool(options.lora) and not _has_steps(location, options.tag)
-    inputs.described.append(source_entry)
-    saved = inputs.read(location, None if tag_is_adapters else options.tag, config)
-    inputs.described.insert(0, inputs.described.pop())
+    saved = inputs.read("source", location, None if tag_is_adapters else options.tag, config)
+    inputs.config_folder = inputs.config_folder or first_with(saved.beside, "config.json")
     inputs.base = join_ranks(str(location), saved, given)
     if not names_stay:
         inputs.base = _without_adapter(inputs, inputs.base)
-    beside = list(saved.beside)
     if options.delta:
-        found = inputs.locate("delta", options.delta)
-        delta = join_ranks(str(found), inputs.read(found), Given(drop=options.drop))
-        beside = delta.saved.beside + beside
+        delta = inputs.overlay("delta", options.delta)
         if _is_projector(delta) or holds_adapter(delta.tensors):
             inputs.adapters.append(_adapter(delta))
         else:
             inputs.delta = delta
     if options.lora:
-        found = inputs.locate("lora", options.lora)
-        held = inputs.read(found, options.tag if tag_is_adapters else None, adapter=True)
-        inputs.adapters.append(_adapter(join_ranks(str(found), held, Given(drop=options.drop))))
-        beside = held.beside + beside
-    inputs.beside = inputs.beside + beside
+        inputs.adapters.append(_adapter(inputs.overlay("lora", options.lora, options.tag if tag_is_adapters else None)))
+    inputs.beside = [folder for held in reversed(inputs.saved) for folder in held.beside] + inputs.beside
     if not names_stay:
         inputs.tower = _tower(inputs, config)
     if options.tokenizer:
         inputs.tokenizer = inputs.locate("tokenizer", options.tokenizer)
+    inputs.paths += [Path(path) for path in (options.map, options.dataset) if path and Path(path).exists()]
     names = [name for held in inputs.saved for rank in held.ranks for name in (*rank.tensors, *held.hollow)]
     if idle := [glob for glob in options.drop if not any(fnmatchcase(name, glob) for name in names)]:
         raise BadInput(f"--drop {idle[0]} matches no tensor. Globs match whole names, as in 'v_head.*'.")
     return inputs
+
+
+def _given_config(inputs: Inputs) -> dict[str, Any] | None:
+    if not inputs.options.config:
+        return None
+    found = inputs.locate("config", inputs.options.config)
+    name = found.file or next((name for name in ("config.json", "params.json") if name in found.folder), None)
+    if name is None:
+        raise BadInput(f"--config {found}: there is no config.json here. Give the file itself.")
+    if name == "config.json":  # a model's own folder, whose tokenizer serves if the source has none
+        inputs.config_folder, inputs.beside = found.folder, [found.folder]
+    return found.folder.settings(name)
 
 
 def _has_steps(location: Location, tag: str | None) -> bool:
@@ -164,7 +165,7 @@ def _tower(inputs: Inputs, given_config: dict[str, Any] | None) -> Tower | None:
     if not options.vision_tower and (not REPO_ID.fullmatch(named) or Path(named).exists()):
         raise BadInput(f"The config names the vision tower by a path, {named!r:.120}. Give it with --vision-tower.")
     found = inputs.locate("vision tower", options.vision_tower or named)
-    tensors = {} if llava.get("unfreeze_mm_vision_tower") else inputs.read(found).ranks[0].tensors
+    tensors = {} if llava.get("unfreeze_mm_vision_tower") else inputs.read("vision tower", found).ranks[0].tensors
     folder = found.folder
     if "preprocessor_config.json" not in folder and "processor_config.json" in folder:
         images = folder.settings("processor_config.json").get("image_processor", {})

@@ -112,6 +112,8 @@ class Options:
             self.dtype = DTYPES.get(name, name)
             if self.dtype not in DTYPES.values():
                 raise BadInput(f"--dtype {name} is unknown. Use float32, float16 or bfloat16.")
+        if {"dtype", "torch_dtype"} & self.set.keys():
+            raise BadInput("The config's dtype follows the weights. Use --dtype in place of that --set.")
         self.drop = [self.drop] if isinstance(self.drop, str) else list(self.drop)
         self.tag = None if self.tag is None else str(self.tag)
         self.shard_bytes = _bytes(self.max_shard_size)

@@ -150,3 +150,12 @@ def test_shards_overlays_and_models_are_taken_by_repo_id(hub, run, tmp_path, out
     shutil.rmtree(out)
     assert run("verify", REPO).returncode == 0
     assert "neither a path nor a Hub repo" in run("tester/absent", out).stderr
+
+
+@pytest.mark.parametrize("how", [503, "lose-answer"])
+def test_faults_in_a_branch_and_an_upload_in_parts_are_retried(hub, run, model, how):
+    hub.part_size = 20_000
+    for kind in ("branch", "complete"):
+        hub.fail(kind, how=how)
+    assert run("push", model, REPO, "--branch", "v1").returncode == 0
+    assert on_hub(hub, "v1") == contents(model) and hub.count("complete") > 2

@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 from PIL import Image
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from support import CASES, Case, edit_json, load, logits_of, read_json, same_weights, tiny, weights, write_meta
 
 import porting
@@ -52,7 +52,7 @@ def trained(model, folder, **settings):
     adapted = peft.get_peft_model(model, peft.LoraConfig(r=4, lora_alpha=6, **settings))
     for parameter in adapted.parameters():
         parameter.data += 0.2 * torch.randn_like(parameter) * parameter.requires_grad
-    adapted.save_pretrained(folder, save_embedding_layers=model.config.vocab_size != 96)
+    adapted.save_pretrained(folder, save_embedding_layers=model.config.vocab_size == 99)
     return adapted.eval()
 
 
@@ -160,3 +160,35 @@ def test_a_llava_that_transformers_cannot_hold_is_refused(case, out, setting):
 def test_a_reference_from_another_tools_rounded_sum_raises_no_false_alarm(out, dtype):
     checkpoint = Case(CASES / "delta-legacy-nonzip")
     assert checkpoint.port(out, dtype=dtype, reference=checkpoint.reference).check("reference").status == "passed"
+
+
+def test_a_lora_in_transformers_names_is_not_laid_on_paddles_transposed_matrices(case, tmp_path, out):
+    paddle = case("paddle-llama-unified-bf16")
+    paddle.port(tmp_path / "plain")
+    held = {name.replace("llama.", "model."): t for name, t in load_file(paddle.file("model-*")).items()}
+    for file in paddle.source.glob("model*"):
+        file.unlink()
+    save_file(held, paddle.source / "model.safetensors", {"format": "np"})
+    expected = logits_of(trained(load(tmp_path / "plain"), tmp_path / "lora", target_modules=["o_proj"]))
+    paddle.port(out, lora=tmp_path / "lora", dtype="float32")
+    torch.testing.assert_close(logits_of(load(out)), expected, atol=1e-4, rtol=0)
+    with pytest.raises(porting.BadInput, match="base's names"):
+        porting.merge(paddle.source, tmp_path / "merged", lora=tmp_path / "lora")
+
+
+def test_merge_parts_a_tied_head_from_an_adapted_embedding(tmp_path, out):
+    model = tiny(**TIED)
+    model.save_pretrained(tmp_path / "base")
+    before = model.lm_head.weight.clone()
+    trained(model, tmp_path / "lora", target_modules=["embed_tokens"])
+    porting.merge(tmp_path / "base", out, lora=tmp_path / "lora")
+    assert torch.equal(weights(out)["lm_head.weight"], before)
+    assert not torch.equal(weights(out)["model.embed_tokens.weight"], before)
+
+
+def test_a_delta_brings_new_rows_and_tensors_of_its_own_as_final_values(out):
+    folder = CASES / "llava-v1-delta"
+    Case(folder).port(out)
+    delta = {name: t for file in (folder / "delta").glob("*.bin") for name, t in torch.load(file).items()}
+    assert torch.equal(weights(out)["language_model.lm_head.weight"][320:323], delta["lm_head.weight"][320:])
+    assert torch.equal(weights(out)["multi_modal_projector.linear_1.bias"], delta["model.mm_projector.bias"])

@@ -116,3 +116,10 @@ def test_a_config_without_a_class_gets_the_one_that_fits(tmp_path, out):
     source = source_of(tmp_path / "source", tiny("LlamaForSequenceClassification", pad_token_id=0))
     edit_json(source / "config.json", architectures=None)
     assert porting.port(source, out).architecture == "LlamaForSequenceClassification"
+
+
+def test_the_sources_tokenizer_wins_over_one_beside_a_given_config(tmp_path, out):
+    folder = CASES / "delta-vicuna-v0-pad"
+    porting.port(folder / "source", tmp_path / "base")
+    porting.port(folder / "source", out, delta=folder / "delta", config=tmp_path / "base", set={"vocab_size": 321})
+    assert transformers.AutoTokenizer.from_pretrained(out).pad_token == "[PAD]"

@@ -3,6 +3,7 @@
 import argparse
 import collections
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -25,6 +26,8 @@ from support import (
 )  # fmt: skip
 
 import porting
+from porting.containers import read_torch
+from porting.tensors import File
 
 
 def write_zero(folder, state, stage, world, frozen_lost=()):
@@ -421,3 +424,19 @@ def test_any_transformers_architecture_passes_through(tmp_path, out, name, sizes
     report = porting.port(tmp_path / "last.pt", out)
     assert report.check("logits").status == logits
     assert same_weights(getattr(transformers, report.auto_class).from_pretrained(out).state_dict(), model.state_dict())
+
+
+def test_a_fused_projection_is_taken_apart_on_each_rank_before_the_join(out):
+    checkpoint = Case(CASES / "megatron-te-names-tp2")
+    checkpoint.port(out)
+    ranks = sorted(checkpoint.source.rglob("*.pt"))
+    gates = [
+        read_torch(File.at(rank))["model"]["decoder.layers.0.mlp.linear_fc1.weight"].read().chunk(2)[0]
+        for rank in ranks
+    ]
+    assert len(gates) == 2 and torch.equal(weights(out)["model.layers.0.mlp.gate_proj.weight"], torch.cat(gates))
+
+
+@pytest.mark.parametrize("name", ["megatron-mixtral-ep2", "megatron-llama-dist-v019"])
+def test_both_of_megatrons_formats_are_read_without_megatron(name):
+    assert porting.inspect(CASES / name / "source").ok and "megatron" not in sys.modules

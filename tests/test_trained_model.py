@@ -97,11 +97,13 @@ FAULTS = {
 
 
 @pytest.mark.parametrize(("change", "settings", "diagnosis"), FAULTS.values(), ids=FAULTS)
-def test_each_known_fault_is_caught_by_the_original(tmp_path, out, change, settings, diagnosis):
+def test_each_known_fault_is_caught_by_the_original(request, tmp_path, out, change, settings, diagnosis):
     source = saved(tmp_path / "source", change(weights(downloaded(BASE))))
     with pytest.raises(porting.CheckFailed) as caught:
         porting.port(source, out, set=settings, reference=downloaded(BASE))
     assert diagnosis in caught.value.report.check("reference").detail
+    is_hopeless = request.node.callspec.id in ("every mlp", "delta alone")
+    assert (caught.value.report.check("text").status == "failed") == is_hopeless
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])

@@ -31,8 +31,9 @@ def check_text(probe: Probe, loss: float, base_loss: float | None, parameters: i
             )
     if not fault and not loss < probe.chance:
         check.detail += ", no better than chance"
-        fault = "It is untrained, a delta without its base, wrongly configured, or has another model's tokenizer."
-    if fault and parameters > TRAINED_PARAMETERS and not allow_untrained:
+        if parameters > TRAINED_PARAMETERS:
+            fault = "It is untrained, a delta without its base, wrongly configured, or has another model's tokenizer."
+    if fault and not allow_untrained:
         check.status = "failed"
         check.detail += f". {fault} If this is expected, give fitting text with --dataset, or pass --allow-untrained."
     return check

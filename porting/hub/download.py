@@ -85,8 +85,12 @@ class HubFolder(Folder):
             retried(f"Downloading {snapshot.repo}/{name}", fetch)
             reach(snapshot.sizes[name])
 
-        with without_progress_bars(), ThreadPoolExecutor(8) as pool:
-            list(pool.map(download, wanted))
+        pool = ThreadPoolExecutor(8)
+        try:
+            with without_progress_bars():
+                list(pool.map(download, wanted))
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)  # Ctrl-C need not wait for large files
         return super()._fetch(names)
 
 

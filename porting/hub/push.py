@@ -75,7 +75,7 @@ def _side_files(folder: Path) -> dict[str, Path | bytes]:
         content = (folder / name).read_bytes()
         if name.endswith("config.json") and (clean := publishable(values := Folder(folder).settings(name))) != values:
             content = json.dumps(clean, indent=2).encode()
-        if (secret and secret in content) or TOKEN.search(content.decode("latin-1")):
+        if (len(secret) > 12 and secret in content) or TOKEN.search(content.decode("latin-1")):
             raise BadInput(f"{folder / name} holds an access token. Remove it, then push again.")
         files[name] = content if name.endswith("config.json") else folder / name
     return files

@@ -26,9 +26,15 @@ def _one_sided(base: Checkpoint, delta: Checkpoint) -> tuple[list[str], list[str
     return [n for n in in_base if not COMPUTED.fullmatch(n)], [n for n in in_delta if not COMPUTED.fullmatch(n)]
 
 
+def speaks_like(base: Checkpoint, delta: Checkpoint) -> bool:
+    """Whether the same name means the same layout in both. LLaVA only adds to transformers' names."""
+    return base.dialect is delta.dialect or (
+        base.dialect is None and bool(delta.dialect and delta.dialect.overlay_adds)
+    )
+
+
 def shares_names(base: Checkpoint, delta: Checkpoint) -> bool:
-    extends_base = base.dialect is None and delta.dialect is not None and bool(delta.dialect.overlay_adds)
-    return (base.dialect is delta.dialect or extends_base) and not any(_one_sided(base, delta))
+    return speaks_like(base, delta) and not any(_one_sided(base, delta))
 
 
 def _added(name: str, base: LazyTensor, delta: LazyTensor) -> LazyTensor:

@@ -11,12 +11,13 @@ from typing import Any
 import regex
 import torch
 
-from porting.checkpoint import Checkpoint, without_wrappers
+from porting.checkpoint import LIVE_MODULE, Checkpoint, without_wrappers
 from porting.errors import BadInput, reading, some
 from porting.sources.base import Tensors
 from porting.tensors import Adapted, LazyTensor, Sum
 
 PEFT_PREFIX = "base_model.model."
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 PART = re.compile(
     r"(.+)\.(lora_(?:[AB]|embedding_[AB]|magnitude_vector))(?:\.(?!weight$|bias$)([^.]+))?(\.weight|\.bias)?"
 )
@@ -41,6 +42,10 @@ class Adapter:
 
     def names(self) -> list[str]:
         return [_plain_name(module) + ".weight" for module in self.parts]
+
+    def fits(self, base: Checkpoint) -> bool:
+        """Paddle may have the same names for matrices that lie the other way round."""
+        return base.saved.framework in LIVE_MODULE and set(self.names()) <= set(base.tensors)
 
 
 def _plain_name(name: str) -> str:
@@ -125,9 +130,19 @@ def _is_turned(base: LazyTensor, parts: Tensors) -> bool:
     return "lora_A" in parts and base.shape[::-1] == (parts["lora_B"].shape[0], parts["lora_A"].shape[1]) != base.shape
 
 
+def _with_head(base: Checkpoint, adapter: Adapter) -> Checkpoint:
+    """A tied head is often not stored. An adapter on it or on the embedding alone parts the two."""
+    config = base.given.config or base.config or {}
+    is_tied = config.get("tie_word_embeddings", not config) and "Classification" not in str(config.get("architectures"))
+    if is_tied and EMBEDDING in base.tensors and {EMBEDDING, HEAD} & {*adapter.names(), *adapter.replacements}:
+        return replace(base, tensors={HEAD: base.tensors[EMBEDDING]} | base.tensors)
+    return base
+
+
 def apply_adapter(base: Checkpoint, adapter: Adapter, rename: Callable[[str], str] = str) -> Checkpoint:
     """`rename` turns a name of the model that was trained into the base's."""
     settings, config = adapter.settings or {}, adapter.config or base.config
+    base = _with_head(base, adapter)
     tensors, round_to, changed_by = dict(base.tensors), dict(base.round_to), dict(base.changed_by)
 
     def change(name: str, tensor: LazyTensor, how: str) -> None:

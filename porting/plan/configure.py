@@ -8,7 +8,7 @@ import torch
 from porting import maps
 from porting.checkpoint import LIVE_MODULE, without_wrappers
 from porting.errors import BadInput
-from porting.folders import Folder, first_with
+from porting.folders import Folder
 from porting.options import Options
 from porting.plan.naming import best_prefix
 from porting.plan.result import Plan
@@ -83,7 +83,7 @@ def _note_contradiction(plan: Plan, facts: Facts, key: str, given: Value) -> Non
         plan.notes.append(f"{key} is {given.value} from {given.how}, where the source has {own.value}.")
 
 
-def configure_native(plan: Plan, options: Options, beside: list[Folder], other_keys: set[str]) -> None:
+def configure_native(plan: Plan, options: Options, code_folder: Folder | None, other_keys: set[str]) -> None:
     checkpoint = plan.checkpoint
     given = checkpoint.given
     values = dict(given.config or checkpoint.config or {})
@@ -98,13 +98,11 @@ def configure_native(plan: Plan, options: Options, beside: list[Folder], other_k
             f"{checkpoint.label}: no config.json lies with it, and the weights do not say which model they are. "
             "Give the config of the model that was trained with --config PATH_OR_REPO."
         )
-    if values.get("quantization_config"):
-        raise BadInput(f"{checkpoint.label}: its config says that it is quantised. Port the unquantised weights.")
     origin = Value(None, "given", "--config") if given.config else Value(None, "read", "config.json")
     stated = {key: Value(value, "given", "--set") for key, value in given.set.items() if key not in other_keys}
     plan.values = {key: Value(value, origin.origin, origin.how) for key, value in values.items()} | stated
     chosen = values | {key: given.set[key] for key in ("architectures", "model_type") if key in given.set}
-    plan.architecture = _architecture(plan, chosen, options, beside)
+    plan.architecture = _architecture(plan, chosen, options, code_folder)
     known = known_keys(plan.architecture.model_class.config_class, values) | set(values) | other_keys
     if problems := _unknown(plan, known):
         raise BadInput(*problems)
@@ -113,7 +111,7 @@ def configure_native(plan: Plan, options: Options, beside: list[Folder], other_k
 
 def _build_for_listing(plan: Plan, config: dict[str, Any] | None, options: Options) -> None:
     if config and not plan.checkpoint.saved.took_config:
-        plan.architecture = _architecture(plan, config, options, [])
+        plan.architecture = _architecture(plan, config, options, None)
         _build(plan, config, {}, options)
 
 
@@ -124,15 +122,14 @@ def _shipped_with_a_map(name: str) -> classes.Architecture | None:
 
 
 def _architecture(
-    plan: Plan, values: Mapping[str, Any], options: Options, beside: list[Folder]
+    plan: Plan, values: Mapping[str, Any], options: Options, code_folder: Folder | None
 ) -> classes.Architecture:
     named, model_type = values.get("architectures") or [""], str(values.get("model_type"))
     name = str(named[0] if isinstance(named, list) else named)
     if own := _shipped_with_a_map(name):
         return own
-    folder = first_with(beside, "config.json")
-    if isinstance(values.get("auto_map"), dict) and options.trust_remote_code and folder:
-        return classes.from_remote_code(folder, values["auto_map"])
+    if isinstance(values.get("auto_map"), dict) and options.trust_remote_code and code_folder:
+        return classes.from_remote_code(code_folder, values["auto_map"])
     if (found := classes.built_in(name)) and values.get("model_type") in (
         None,
         found.model_class.config_class.model_type,
@@ -163,6 +160,8 @@ def _build(plan: Plan, values: dict[str, Any], stated: Mapping[str, Value], opti
     model_class = plan.architecture.model_class
     for key, value in stated.items():
         values = overridden(values, key, value.value, model_class.config_class.attribute_map)
+    if values.get("quantization_config"):
+        raise BadInput(f"{plan.checkpoint.label}: its config says that it is quantised. Port the unquantised weights.")
     config = build_config(model_class.config_class, values | {"architectures": [plan.architecture.name]})
     rope = getattr(config, "rope_parameters", None)
     for key in ROPE_KEYS[::2]:

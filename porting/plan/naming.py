@@ -117,7 +117,7 @@ def place(plan: Plan, named: dict[str, Traced], facts: Facts | None, dtype: torc
             stored = checkpoint.round_to.get(source, traced.dtype)
             if dtype and stored.is_floating_point:
                 stored = expected.dtype if expected.dtype.is_floating_point else dtype
-            origin = " ".join([some(traced.sources, 2), checkpoint.changed_by.get(source, "")]).strip()
+            origin = checkpoint.origin_of(*traced.sources)
             plan.tensors[name] = Planned(traced.lazy, stored, origin, checkpoint.round_to.get(source))
             if traced.lazy.shape != expected.shape:
                 misfits.setdefault(

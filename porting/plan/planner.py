@@ -43,7 +43,9 @@ class Planner:
             raise BadInput(f"--tokenizer {location}: there is no tokenizer.json, tokenizer.model or vocabulary here.")
         return found
 
-    def _tokenizer(self, tokens: Tokens) -> Tokenizer | None:
+    def _tokenizer(self, plan: Plan, settled: Settled) -> Tokenizer | None:
+        mapped = next((part.checkpoint for part in (plan, plan.base) if part and part.checkpoint.dialect), None)
+        tokens = mapped.dialect.tokens(mapped.facts(settled)) if mapped and mapped.dialect else Tokens()
         if self.original_tokenizer and all(tokens != known for known, _ in self._tokenizers):
             self._tokenizers.append((tokens, assemble(self.original_tokenizer, tokens)))
         return next((tokenizer for known, tokenizer in self._tokenizers if known == tokens), None)
@@ -62,7 +64,7 @@ class Planner:
                     delta = self._in_transformers_names(self._whole(own, {}))
             checkpoint = apply_delta(checkpoint, delta)
         for adapter in inputs.adapters:
-            if checkpoint.dialect and set(adapter.names()) <= set(checkpoint.tensors):
+            if checkpoint.dialect and adapter.fits(checkpoint):
                 checkpoint = apply_adapter(checkpoint, adapter)
                 continue
             before = self._whole(checkpoint, settled)
@@ -122,7 +124,7 @@ class Planner:
         base_facts = set(base.checkpoint.dialect.facts) if base and base.checkpoint.dialect else set()
         facts, named = None, None
         try:
-            plan.tokenizer = self._tokenizer(dialect.tokens(checkpoint.facts(settled)) if dialect else Tokens())
+            plan.tokenizer = self._tokenizer(plan, settled)
         except BadInput as error:
             plan.problems += error.problems
         try:
@@ -131,7 +133,7 @@ class Planner:
                 facts = checkpoint.facts(own, plan.tokenizer.vocabulary if plan.tokenizer else None)
                 configure_mapped(plan, facts, options, base_facts)
             else:
-                configure_native(plan, options, self.inputs.beside, base_facts)
+                configure_native(plan, options, self.inputs.config_folder, base_facts)
         except BadInput as error:
             plan.problems += [problem for problem in error.problems if problem not in plan.problems]
         if facts:
@@ -149,17 +151,18 @@ class Planner:
         if named is not None:
             naming.report_unmatched(plan)
         if base:
-            plan.choices |= base.choices
-            from_base = {
-                key: value
-                for key, value in base.values.items()
-                if key in base_facts or base.config is checkpoint.config
-            }
-            plan.values |= {
-                key: v for key, v in from_base.items() if key not in plan.values or plan.values[key].origin == "read"
-            }
+            _inherit(plan, base, base_facts)
         return plan
 
     def _side_file(self, name: str) -> dict[str, Any] | None:
         folder = first_with(self.inputs.beside, name)
         return folder.settings(folder.confined(name)) if folder else None
+
+
+def _inherit(plan: Plan, base: Plan, base_facts: set[str]) -> None:
+    """The base's open points stay open, and where its config is used, its values keep their origins."""
+    plan.choices |= base.choices
+    for key, value in base.values.items():
+        is_its = key in base_facts or base.config is plan.checkpoint.config
+        if is_its and (key not in plan.values or plan.values[key].origin == "read"):
+            plan.values[key] = value

@@ -90,11 +90,10 @@ def _as_source(
     """The source's encoder on the text between special tokens, as the source's own code does it."""
     if ends is None and not tokens.renamed:
         return original.encode
-    added = {token.content: number for number, token in backend.get_added_tokens_decoder().items()}
-    if original.encoder == "sentencepiece":  # its user-defined pieces are its own business
-        added = {
-            text: n for text, n in added.items() if backend.get_added_tokens_decoder()[n].special or n in original.added
-        }
+    # sentencepiece finds its own user-defined pieces, which the converter lists as added tokens.
+    by_itself = original.encoder == "sentencepiece"
+    tokens_by_id = backend.get_added_tokens_decoder().items()
+    added = {token.content: n for n, token in tokens_by_id if token.special or n in original.added or not by_itself}
     splitter = re.compile(
         "(" + "|".join(map(re.escape, sorted(added, key=len, reverse=True))) + ")" if added else "($^)"
     )

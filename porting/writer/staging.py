@@ -19,6 +19,7 @@ from porting.version import VERSION
 from porting.writer.shards import Shard
 
 SUFFIX = ".port-staging"
+PARTS = ("lock", "model", "finished", "previous")
 SPARE_BYTES = 64 << 20
 """For the tokenizer and the other small files."""
 
@@ -38,15 +39,20 @@ def _exchanged(first: Path, second: Path) -> bool:
     return rename is not None and rename(here, os.fsencode(first), here, os.fsencode(second), exchange) == 0
 
 
+def _took(descriptor: int, lock: Path) -> bool:
+    """The last holder may have removed the file between our opening and our locking it."""
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return os.path.samestat(os.fstat(descriptor), lock.stat())
+    except (BlockingIOError, FileNotFoundError):
+        return False
+
+
 class Staging:
     def __init__(self, output: PathLike, overwrite: bool = False, is_file: bool = False) -> None:
         self.output, self.overwrite, self.is_file = Path(output).expanduser().resolve(), overwrite, is_file
         self.root = self.output.parent / (self.output.name + SUFFIX)
-        self.folder, self._finished, self._previous = (
-            self.root / "model",
-            self.root / "finished",
-            self.root / "previous",
-        )
+        self._lock, self.folder, self._finished, self._previous = (self.root / name for name in PARTS)
         self._syncer = ThreadPoolExecutor(1)
         self._syncs: list[Future[None]] = []
 
@@ -72,27 +78,17 @@ class Staging:
     @contextmanager
     def locked(self, inputs: Iterable[Path]) -> Iterator[None]:
         """Afterwards the staging folder stays only if it holds finished work."""
-        inputs, lock_path = list(inputs), self.root / "lock"
-        if not lock_path.exists() or any(path.resolve().is_relative_to(self.root) for path in inputs):
+        inputs = list(inputs)
+        # After a kill, the staging folder is tidied before the output is judged.
+        if not self._lock.exists() or any(path.resolve().is_relative_to(self.root) for path in inputs):
             self.check_output(inputs)
-        if self.root.is_symlink() or not {path.name for path in self.root.glob("*")} <= {
-            "lock",
-            "model",
-            "finished",
-            "previous",
-        }:
+        present = {path.name for path in self.root.glob("*")}
+        if self.root.is_symlink() or (present and not {"lock"} <= present <= set(PARTS)):
             raise BadInput(f"{self.root} is in the way, and is not ours. Move it, or choose another output.")
         self.root.mkdir(parents=True, exist_ok=True)
-        with lock_path.open("a") as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                alone = os.path.samestat(os.fstat(lock.fileno()), lock_path.stat())
-            except (BlockingIOError, FileNotFoundError):
-                alone = False
-            if not alone:
-                raise EnvironmentFailure(
-                    f"Another run is writing {self.output}. Wait for it, or choose another output."
-                )
+        with self._lock.open("a") as lock:
+            if not _took(lock.fileno(), self._lock):
+                raise EnvironmentFailure(f"Another run is writing {self.output}. Wait for it, or choose another.")
             try:
                 self._restore_previous()
                 self.check_output(inputs)
@@ -100,12 +96,10 @@ class Staging:
             finally:
                 self._syncer.shutdown()
                 self._restore_previous()
-                if not any(
-                    (self.folder / mark.name).exists() and self._holds(mark.name) for mark in self._finished.glob("*")
-                ):
+                if not any(self._holds(mark.name) for mark in self._finished.glob("*")):
                     for part in (self._finished, self.folder, self._previous):
                         shutil.rmtree(part, ignore_errors=True)
-                    lock_path.unlink()
+                    self._lock.unlink()
                     lock.close()
                     with suppress(OSError):  # another run may have begun
                         self.root.rmdir()
