@@ -51,7 +51,7 @@ class Inputs:
         saved = read_source(location, tag, config, wants_adapter=role == "lora")
         self.saved.append(saved)
         self.described[:] = [replace(e, format=saved.description) if e.role == role else e for e in self.described]
-        self.paths += [place.path for place in (*saved.files, *saved.beside)]
+        self.paths += [file.path for file in saved.files] + [folder.path for folder in saved.beside]
         return saved
 
     def overlay(self, role: str, given: PathLike, tag: str | None = None) -> Checkpoint:
