@@ -33,6 +33,8 @@ def check_text(probe: Probe, loss: float, base_loss: float | None, parameters: i
         check.detail += ", no better than chance"
         if parameters > TRAINED_PARAMETERS:
             fault = "It is untrained, a delta without its base, wrongly configured, or has another model's tokenizer."
+        else:
+            check.detail += ", which is accepted of so small a model"
     if fault and not allow_untrained:
         check.status = "failed"
         check.detail += f". {fault} If this is expected, give fitting text with --dataset, or pass --allow-untrained."

@@ -93,7 +93,7 @@ def _launched(context: typer.Context) -> dict[str, bool]:
 def convert(
     context: typer.Context,
     source: Source,
-    output: Annotated[str | None, typer.Argument(metavar="[OUTPUT]", help="The folder to write.")] = None,
+    output: Annotated[str | None, typer.Argument(metavar="OUTPUT", help="The folder to write.")] = None,
     **flags: Any,
 ) -> None:
     """Convert, check, and push if asked. The word `convert` may be left out."""
