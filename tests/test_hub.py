@@ -100,7 +100,8 @@ def test_passing_faults_at_every_step_are_retried(hub, run, model, xet, how):
         hub.fail(kind, how=how)
     result = run("push", model, REPO, "--quiet", xet=xet)
     assert (result.returncode, result.stderr) == (0, "")
-    assert all(hub.count(kind) > 1 for kind in kinds)
+    # A commit whose answer was lost has landed, so the repeat finds nothing to send.
+    assert [kind for kind in kinds if hub.count(kind) < 2] == ["commit"] * (how == "lose-answer")
     assert on_hub(hub) == contents(model) and len(hub.repos[REPO].history()) == 3
 
 
