@@ -5,7 +5,10 @@ HEADER_BYTES = 100_000_000
 DCP_METADATA_BYTES = 1_000_000_000
 """A distributed checkpoint lists every chunk of every rank, optimizer state included."""
 YAML_BYTES = 1_000_000
-PICKLE_STEPS = 20_000_000
+PICKLE_BYTES = 600_000_000
+"""The memory that one pickle may build, by an estimate that errs upwards. It allows for 150,000 tensors."""
+DCP_METADATA_GROWTH = 100
+"""A distributed checkpoint's metadata may build this many bytes for each of its own, if that is more."""
 PICKLE_STACK = 200_000
 NESTED_TUPLES = 10_000
 NESTING = 32

@@ -162,6 +162,20 @@ BOMBS = {
     "doubling tuple key": ("a.pdparams", b"\x80\x04})" + b"q\x00h\x00\x86" * 60 + b"Ns."),
     "doubling dict": ("a.pt", b"\x80\x02}q\x00" + b"0}(K\x01h\x00K\x02h\x00uq\x00" * 30 + b"."),
     "endless dict": ("a.pt", b"\x80\x02}q\x00K\x01h\x00s."),
+    "copied dicts": (
+        "a.pt",
+        b"\x80\x04ccollections\nOrderedDict\nq\x00]("
+        + b"".join(b"J" + n.to_bytes(4, "little") + b"N\x86" for n in range(90000))
+        + b"e\x85q\x01]"
+        + b"h\x00h\x01Ra" * 2000
+        + b".",
+    ),
+    "copied names": (
+        "a.pt",
+        b"\x80\x04X\xe8\x03\x00\x00" + b"n" * 1000 + b"q\x00]" + b"h\x00h\x00\x93a" * 10**6 + b".",
+    ),
+    "many objects": ("a.pt", b"\x80\x02ca\nb\nq\x00]" + b"h\x00)Ra" * 3 * 10**6 + b"."),
+    "shared list": ("a.pt", b"\x80\x02](" + b"N" * 10**5 + b"eq\x00](" + b"h\x00" * 10**5 + b"e."),
     "many records": ("a.ckpt", b"\n\x06\n\x01a\x12\xff\xff" * 10**6),
 }
 

@@ -42,7 +42,8 @@ class DistributedCheckpoint:
         with reading(self._path, "a distributed checkpoint's metadata"), self._path.open("rb") as stream:
             if metadata.size > limits.DCP_METADATA_BYTES:
                 raise ValueError(f"it is over the limit of {limits.DCP_METADATA_BYTES:,} bytes")
-            saved = Unpickler(stream, metadata.size, steps=metadata.size).load().attributes
+            allowance = max(limits.PICKLE_BYTES, limits.DCP_METADATA_GROWTH * metadata.size)
+            saved = Unpickler(stream, metadata.size, allowance=allowance).load().attributes
             self._entries = {str(key): entry.attributes for key, entry in saved["state_dict_metadata"].items()}
             self._places = {
                 (index.attributes["fqn"], index.attributes.get("offset")): place.attributes

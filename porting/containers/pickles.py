@@ -11,6 +11,8 @@ from porting import limits
 
 Builders = Mapping[str, Callable[..., Any]]
 LONG_TEXT = 4096
+STEP_BYTES, OBJECT_BYTES = 64, 512
+"""About the most memory that one instruction takes, and that a call takes for what it makes."""
 
 
 @dataclass(frozen=True)
@@ -34,8 +36,12 @@ class Opaque:
     @property
     def attributes(self) -> dict[str, Any]:
         """The state of an object with a `__dict__`, slots or both."""
-        parts = self.state if isinstance(self.state, tuple) else (self.state,)
-        return {key: value for part in parts if isinstance(part, dict) for key, value in part.items()}
+        states = self.state[:2] if isinstance(self.state, tuple) else (self.state,)
+        parts = [part for part in states if isinstance(part, dict)]
+        if len(parts) == 2:
+            self.state = parts[0] | parts[1]  # once, however often the pickle refers to this object
+            return self.state
+        return parts[0] if parts else {}
 
 
 @dataclass(frozen=True)
@@ -48,7 +54,7 @@ class Unread:
 
 
 def _ordered_dict(pairs: Any = ()) -> dict[Any, Any]:
-    return dict(pairs) if isinstance(pairs, list) and len(pairs) <= limits.PICKLE_STACK else {}
+    return dict(pairs) if isinstance(pairs, list) else {}
 
 
 def _size(sizes: tuple[int, ...]) -> tuple[int, ...]:
@@ -77,10 +83,45 @@ class Unpickler:
     builders: Builders = field(default_factory=dict)
     persistent: Callable[[Any], Any] = lambda identity: None
     leave_data_unread: bool = False
-    steps: int = limits.PICKLE_STEPS
+    allowance: int = limits.PICKLE_BYTES
+    """The memory that loading may take."""
+    _spent: int = 0
     _nested: dict[int, tuple[int, tuple[Any, ...]]] = field(default_factory=dict)
 
     def load(self) -> Any:
+        loaded = self._run()
+        self._count_shared_values(loaded)
+        return loaded
+
+    def _over_allowance(self) -> ValueError:
+        return ValueError(f"the pickle builds more than the limit of {self.allowance:,} bytes")
+
+    def _spend(self, amount: int) -> None:
+        self._spent += amount
+        if self._spent > self.allowance:
+            raise self._over_allowance()
+
+    def _count_shared_values(self, loaded: Any) -> None:
+        """A value that is referred to many times is cheap to load, but not to whoever walks or prints the result."""
+        pending, size = [loaded], 0
+        objects: set[Opaque] = set()
+        while pending:
+            value = pending.pop()
+            kind = type(value)
+            if kind is dict:
+                pending += (*value, *value.values())
+            elif kind is list or kind is tuple:
+                pending += value
+            elif kind is Opaque and value not in objects:  # objects often refer to their parents
+                objects.add(value)
+                pending += (value.args, value.state, value.entries)
+            elif kind is str or kind is bytes:
+                size += len(value)
+            size += STEP_BYTES
+            if size + STEP_BYTES * len(pending) > self.allowance:
+                raise self._over_allowance()
+
+    def _run(self) -> Any:
         stack: list[Any] = []
         marks: list[int] = []
         memo: dict[int, Any] = {}
@@ -96,7 +137,8 @@ class Unpickler:
         def marked() -> list[Any]:
             return last(len(stack) - marks.pop())
 
-        for _ in range(self.steps):
+        while self._spent <= self.allowance:
+            self._spent += STEP_BYTES
             if len(stack) + len(marks) > limits.PICKLE_STACK:
                 raise ValueError(f"the pickle piles up more than the limit of {limits.PICKLE_STACK:,} values")
             code = read(1)
@@ -119,6 +161,7 @@ class Unpickler:
             elif code in (b"R", b"\x81", b"\x92"):  # REDUCE, NEWOBJ, NEWOBJ_EX
                 push(self.call(*last(3 if code == b"\x92" else 2)[:2]))
             elif code == b"Q":
+                self._spend(OBJECT_BYTES)
                 push(self.persistent(pop()))
             elif code == b"}":
                 push({})
@@ -140,6 +183,7 @@ class Unpickler:
                 push(Global(".".join(self.stream.readline(1000).decode().rstrip("\n") for _ in range(2))))
             elif code == b"\x93":
                 push(Global(".".join(part[:1000] for part in last(2))))
+                self._spend(4 * len(stack[-1].name))
             elif code in BYTES:
                 push(self._data(number(BYTES[code]), is_text=False))
             elif code == b"\x8a":
@@ -154,13 +198,16 @@ class Unpickler:
                 return pop()
             else:
                 raise ValueError(f"unknown pickle instruction {code!r}" if code else "the file is truncated")
-        raise ValueError(f"the pickle is longer than the limit of {self.steps:,} instructions")
+        raise self._over_allowance()
 
     def call(self, function: Any, args: tuple[Any, ...]) -> Any:
         if not isinstance(args, tuple):
             raise ValueError("a call's arguments are not a tuple")
         name = function.name if isinstance(function, Global | Opaque) else ""
         build = self.builders.get(name) or PLAIN.get(name)
+        self._spend(OBJECT_BYTES)
+        if build is _ordered_dict and args:
+            self._spend(STEP_BYTES * len(args[0]))
         return build(*args) if build else Opaque(name, args)
 
     def _number(self, layout: str) -> Any:
@@ -186,5 +233,6 @@ class Unpickler:
         if inner > limits.NESTED_TUPLES:
             raise ValueError(f"tuples are nested beyond the limit of {limits.NESTED_TUPLES:,}")
         if inner:
+            self._spend(OBJECT_BYTES // 2 + 8 * inner)
             self._nested[id(made)] = (inner + 1, made)
         return made

@@ -19,16 +19,18 @@ def leaves(saved: Any, file: object) -> dict[Path, Any]:
     """Every tensor in nested dicts, by its keys. A tensor of a special kind stays an inert record."""
     found: dict[Path, Any] = {}
     pending: list[tuple[Path, Any]] = [((), saved)]
-    seen = 0
+    seen = characters = 0
     while pending:
         path, value = pending.pop()
         if isinstance(value, Opaque) and value.entries:
             value = value.entries
         if isinstance(value, dict):
             seen += len(value)
-            if len(path) >= limits.NESTING or seen > limits.TENSORS:
+            characters += len(value) * sum(map(len, path))
+            if len(path) >= limits.NESTING or seen > limits.TENSORS or characters > limits.HEADER_BYTES:
                 raise BadInput(
-                    f"{file}: it is over the limit of {limits.NESTING} levels or {limits.TENSORS:,} entries."
+                    f"{file}: it is over the limit of {limits.NESTING} levels, {limits.TENSORS:,} entries "
+                    f"or {limits.HEADER_BYTES:,} bytes of names."
                 )
             pending += [((*path, str(key)), inner) for key, inner in reversed(value.items())]
         elif path and path[-1].endswith("_extra_state"):
