@@ -35,6 +35,10 @@ class BadInput(PortError):
         self.problems = list(problems)
 
 
+class Damaged(BadInput):
+    """The files are not as they were saved, so nothing that was written from them may be kept."""
+
+
 class EnvironmentFailure(PortError):
     """The disk, the network or a permission stood in the way."""
 
@@ -57,8 +61,8 @@ MALFORMED = (
 )
 
 
-def damaged(what: object, cause: str) -> BadInput:
-    return BadInput(f"{what}: {cause}. Copy or download it again.")
+def damaged(what: object, cause: str) -> Damaged:
+    return Damaged(f"{what}: {cause}. Copy or download it again.")
 
 
 def cause_of(error: BaseException) -> str:

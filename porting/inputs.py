@@ -12,6 +12,7 @@ from porting.checkpoint import Checkpoint, Given, join_ranks
 from porting.errors import BadInput
 from porting.folders import Folder, Location, first_with
 from porting.hub.download import REPO_ID, locate
+from porting.integrity import refuse_doubles, refuse_unfilled_ends
 from porting.options import Options, PathLike
 from porting.overlays.lora import Adapter, check_settings, holds_adapter, separate
 from porting.overlays.tower import Tower
@@ -25,6 +26,8 @@ TRAINED_WHOLE = "non_lora_trainables.bin"
 @dataclass
 class Inputs:
     options: Options
+    reads_values: bool
+    """False for `inspect`, which looks at names and shapes alone."""
     base: Checkpoint = field(init=False)
     own_adapter: Adapter | None = None
     delta: Checkpoint | None = None
@@ -48,7 +51,11 @@ class Inputs:
         return location
 
     def read(self, role: str, location: Location, tag: str | None = None, config: Any = None) -> Saved:
-        saved = read_source(location, tag, config, wants_adapter=role == "lora")
+        saved = read_source(location, tag, config, wants_adapter=role == "lora", verify=self.options.verify)
+        if self.reads_values:
+            refuse_doubles(saved.shares)
+            if role != "delta":  # what was not trained has a delta of zeros
+                refuse_unfilled_ends(tensor for rank in saved.ranks for tensor in rank.tensors.values())
         self.saved.append(saved)
         self.described[:] = [replace(e, format=saved.description) if e.role == role else e for e in self.described]
         self.paths += [file.path for file in saved.files] + [folder.path for folder in saved.beside]
@@ -59,10 +66,10 @@ class Inputs:
         return join_ranks(str(location), self.read(role, location, tag), Given(drop=self.options.drop))
 
 
-def open_inputs(source: PathLike, options: Options, names_stay: bool = False) -> Inputs:
+def open_inputs(source: PathLike, options: Options, names_stay: bool = False, reads_values: bool = True) -> Inputs:
     """With `names_stay` the tensors will not become a transformers model, so a PEFT model's stay as they are."""
     options.tell("Reading the source")
-    inputs = Inputs(options)
+    inputs = Inputs(options, reads_values)
     location, config = inputs.locate("source", source), _given_config(inputs)
     given = Given(config, options.set, maps.chosen(options.map) if options.map else None, options.drop)
     # --tag names a step of the run that was trained, and under --lora that run is the adapter.

@@ -70,6 +70,16 @@ class Case:
             return (model(**inputs).logits[..., : expected.shape[-1]] - expected).abs().max().item()
 
 
+def refused(case, out, **options):
+    """The message with which a case is refused."""
+    import porting
+
+    with pytest.raises(porting.BadInput) as caught:
+        case.port(out, **options)
+    assert not out.exists()
+    return str(caught.value)
+
+
 def load(folder):
     name = read_json(Path(folder, "config.json"))["architectures"][0]
     auto = transformers.AutoModelForImageTextToText if "Llava" in name else transformers.AutoModelForCausalLM

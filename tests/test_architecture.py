@@ -7,7 +7,7 @@ from support import ROOT
 
 # Each may import those before it.
 ORDER = """
-    version limits errors publishable quiet options report tensors containers folders sources rules maps checkpoint
+    version limits errors publishable quiet options report tensors integrity containers folders sources rules maps checkpoint
     overlays target tokenizer hub inputs plan writer checks jobs api cli
 """.split()  # noqa: SIM905
 NEVER = {

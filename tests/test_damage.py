@@ -5,7 +5,7 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from support import edit_json, edit_torch, read_json, tiny
+from support import edit_json, edit_torch, read_json, refused, tiny
 
 import porting
 
@@ -28,13 +28,6 @@ FILES = [
     ("mindspore-llama-ranks-dp2-tp2-pp2", "checkpoint_5.ckpt"),
     ("delta-legacy-nonzip", "pytorch_model-00002-of-00002.bin"),
 ]
-
-
-def refused(case, out, **options):
-    with pytest.raises(porting.BadInput) as caught:
-        case.port(out, **options)
-    assert not out.exists()
-    return str(caught.value)
 
 
 @pytest.mark.parametrize("damage", ["truncated", "empty", "missing", "pointer"])
@@ -67,27 +60,6 @@ def test_a_gap_in_the_ranks_is_named(case, out):
     checkpoint = case("meta-replicated-kv-mp4")
     checkpoint.file("consolidated.02.pth").unlink()
     assert "missing: consolidated.02.pth" in refused(checkpoint, out)
-
-
-def flip(file, at):
-    content = bytearray(file.read_bytes())
-    content[at] ^= 1
-    file.write_bytes(content)
-
-
-def test_mindspores_crc_is_verified_unless_checks_are_off(case, out):
-    checkpoint = case("mindspore-llama-training-crc")
-    flip(checkpoint.file("*.ckpt"), 5000)
-    assert "CRC" in refused(checkpoint, out)
-    assert checkpoint.port(out, verify=False).ok
-
-
-def test_metas_checklist_covers_the_weights_and_not_the_params(case, out):
-    checkpoint = case("meta-llama2-mp2")
-    edit_json(checkpoint.file("params.json"), norm_eps=1e-4)
-    assert checkpoint.port(out).check("source").status == "passed"
-    flip(checkpoint.file("consolidated.01.pth"), 20000)
-    assert "consolidated.01.pth: its MD5" in refused(checkpoint, out.with_name("other"))
 
 
 def adam_step(saved):

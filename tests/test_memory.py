@@ -42,4 +42,4 @@ def test_the_weights_are_read_once_and_optimizer_state_never(monkeypatch, out, n
         Stored, "fill", lambda self, start, block: (sizes.append(block.nbytes), fill(self, start, block))
     )
     report = porting.merge(CASES / name / "source", out, verify=False)
-    assert 0 <= sum(sizes) - report.bytes < 100  # and each rank's step counter
+    assert 0 <= sum(sizes) - report.bytes < 4000  # each rank's step counter, and a sample that shows doubled ranks

@@ -1,6 +1,6 @@
 """PyTorch distributed checkpoints: a `.metadata` pickle that points into runs of `torch.save` zips."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -29,6 +29,9 @@ class Chunk(LazyTensor):
             raise damaged(self.file.path, "a chunk is not what .metadata says, so they come from different saves")
         return found.reshape(self.shape)
 
+    def operands(self) -> Iterator[LazyTensor]:
+        yield self._inside
+
     def fill(self, start: Shape, out: torch.Tensor) -> None:
         self._inside.fill(start, out)
 
@@ -39,6 +42,8 @@ class DistributedCheckpoint:
     def __init__(self, metadata: File, locate: Callable[[str], File]) -> None:
         self._path, self._locate = metadata.path, locate
         self.files: dict[str, File] = {}
+        self.chunks: dict[str, dict[str, LazyTensor]] = {}
+        """What each file holds of the tensors that were asked for."""
         with reading(self._path, "a distributed checkpoint's metadata"), self._path.open("rb") as stream:
             if metadata.size > limits.DCP_METADATA_BYTES:
                 raise ValueError(f"it is over the limit of {limits.DCP_METADATA_BYTES:,} bytes")
@@ -78,7 +83,9 @@ class DistributedCheckpoint:
             for chunk in entry["chunks"]:
                 corner, size = (tuple(map(int, chunk.attributes[field])) for field in ("offsets", "sizes"))
                 if min(size, default=1) > 0:
-                    pieces.append((corner, Chunk(size, dtype, *self._extent(key, corner))))
+                    piece = Chunk(size, dtype, *self._extent(key, corner))
+                    pieces.append((corner, piece))
+                    self.chunks.setdefault(str(piece.file.path), {})[key] = piece
             return paste(self.shapes[key], pieces)
 
     def value(self, key: str) -> Any:

@@ -1,6 +1,6 @@
 """MindSpore's protobuf files, walked by seeking: checkpoints and parallel strategies."""
 
-import zlib
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import IO
@@ -8,8 +8,8 @@ from typing import IO
 import torch
 
 from porting import limits
-from porting.errors import BadInput, damaged, reading
-from porting.tensors import File, LazyTensor, join, stored
+from porting.errors import BadInput, reading
+from porting.tensors import Crc, File, LazyTensor, join, stored
 
 CRC_MARK, CRC_BYTES = b"crc_num", 17
 DTYPES = {
@@ -73,23 +73,20 @@ class Message:
         return self.stream.read(min(found.stop - found.start, 4096)).decode()
 
 
-def has_crc(file: File) -> bool:
-    return file.size > CRC_BYTES and file.bytes_at(file.size - CRC_BYTES, len(CRC_MARK)) == CRC_MARK
-
-
-def check_crc(file: File) -> None:
-    crc = 0
-    for piece in file.pieces(0, file.size - CRC_BYTES):
-        crc = zlib.crc32(piece, crc)
-    if crc != int.from_bytes(file.bytes_at(file.size - 10, 10), "big"):
-        raise damaged(file.path, "its contents do not match its CRC, so it is damaged")
+def _recorded_crc(file: File) -> Crc | None:
+    stop = file.size - CRC_BYTES
+    if stop <= 0 or file.bytes_at(stop, len(CRC_MARK)) != CRC_MARK:
+        return None
+    digits = file.bytes_at(stop + len(CRC_MARK), CRC_BYTES - len(CRC_MARK))
+    return Crc(file, 0, stop, int.from_bytes(digits, "big"))
 
 
 def read_mindspore(file: File) -> dict[str, LazyTensor]:
     slices: dict[str, list[LazyTensor]] = {}
     shapes: dict[str, list[int]] = {}
+    crc = _recorded_crc(file)
     with reading(file.path, "a MindSpore checkpoint"), file.path.open("rb", buffering=512) as stream:
-        for _, record in Message(stream, 0, file.size - CRC_BYTES * has_crc(file)).fields():
+        for _, record in Message(stream, 0, crc.stop if crc else file.size).fields():
             if not isinstance(record, Message):
                 raise ValueError("it holds something other than tensors")
             name = record.text(1)
@@ -104,9 +101,15 @@ def read_mindspore(file: File) -> dict[str, LazyTensor]:
             shape = found[0].numbers(1)
             if left_over or min(shape, default=0) < 0 or shapes.setdefault(name, shape) != shape:
                 raise ValueError(f"the records of {name} do not fit together")
-            slices.setdefault(name, []).append(stored(file, data.start, DTYPES[kind], (count,)))
-        flat = {name: join(parts) for name, parts in slices.items()}
-        return {name: t.reshape(() if shapes[name] == [0] and t.numel else shapes[name]) for name, t in flat.items()}
+            record_shape = shape if math.prod(shape) == count else [count]
+            slices.setdefault(name, []).append(stored(file, data.start, DTYPES[kind], record_shape, crc=crc))
+        return {name: _whole(parts, shapes[name]) for name, parts in slices.items()}
+
+
+def _whole(slices: list[LazyTensor], shape: list[int]) -> LazyTensor:
+    """A large tensor is cut into several records. A scalar may have the dimensions [0]."""
+    tensor = slices[0] if len(slices) == 1 else join([part.reshape([-1]) for part in slices])
+    return tensor.reshape(() if shape == [0] and tensor.numel else shape)
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,12 @@ from dataclasses import dataclass
 from typing import IO, Any
 
 import torch
+from zlib_ng import zlib_ng
 
 from porting import limits
 from porting.containers.pickles import Global, Opaque, Unpickler
 from porting.errors import BadInput, reading
-from porting.tensors import File, LazyTensor, stored
+from porting.tensors import Crc, File, LazyTensor, stored
 
 ZIP_MAGIC = b"PK\x03\x04"
 LEGACY_MAGIC = bytes.fromhex("8a0a6cfc9c46f9206aa85019")
@@ -40,6 +41,7 @@ class Storage:
     start: int
     stop: int
     dtype: torch.dtype
+    crc: Crc | None = None
 
 
 def read_torch(file: File, start: int = 0, stop: int | None = None) -> Any:
@@ -61,7 +63,7 @@ def _unpickle(file: File, stream: IO[bytes], stop: int, storage: Callable[..., S
         dtype = dtype or data.dtype
         if type(first) is not int or first < 0:
             raise ValueError("a tensor begins before its data")
-        return stored(file, data.start + first * dtype.itemsize, dtype, shape, strides, data.stop)
+        return stored(file, data.start + first * dtype.itemsize, dtype, shape, strides, data.stop, data.crc)
 
     def with_attributes(rebuild: Global, kind: Global, args: tuple[Any, ...], state: Any) -> Any:
         made = unpickler.call(rebuild, args)
@@ -106,30 +108,58 @@ class _Window(io.RawIOBase):
         return bytes(self.file.bytes_at(self.start + self.position - size, size))
 
 
-def _read_zip(file: File, start: int, stop: int) -> Any:
-    try:
-        archive = zipfile.ZipFile(_Window(file, start, stop))
-    except zipfile.BadZipFile as error:
-        raise ValueError("its zip directory is missing, so it is probably truncated") from error
-    members = {member.filename.partition("/")[2]: member for member in archive.infolist()}
+class _Zip:
+    """torch stores its members uncompressed, so each is a range of the file."""
 
-    def member(name: str) -> zipfile.ZipInfo:
-        found = members[name]
-        if found.compress_type != zipfile.ZIP_STORED or found.flag_bits & 0x61:
+    def __init__(self, file: File, start: int, stop: int) -> None:
+        self.file, self.start, self.stop = file, start, stop
+        try:
+            listed = zipfile.ZipFile(_Window(file, start, stop)).infolist()
+        except zipfile.BadZipFile as error:
+            raise ValueError("its zip directory is missing, so it is probably truncated") from error
+        self.members = {member.filename.partition("/")[2]: member for member in listed}
+
+    def storage(self, name: str, dtype: torch.dtype) -> Storage:
+        file, member = self.file, self.members[name]
+        if member.compress_type != zipfile.ZIP_STORED or member.flag_bits & 0x61:
             raise BadInput(f"{file.path}: its members are compressed or encrypted. Save it again with torch.save.")
-        return found
+        header = self.start + member.header_offset
+        signature, name_length, extra_length = struct.unpack("<4s22xHH", file.bytes_at(header, 30))
+        first = header + 30 + name_length + extra_length
+        last = first + member.file_size
+        if signature != ZIP_MAGIC or last > self.stop:
+            raise ValueError(f"the zip member {member.filename} is not where the directory says")
+        # torch writes 0 when it is told to compute no CRCs.
+        return Storage(first, last, dtype, Crc(file, first, last, member.CRC) if member.CRC else None)
+
+    def read(self, name: str) -> bytearray:
+        place = self.storage(name, torch.uint8)
+        if place.stop - place.start > limits.HEADER_BYTES:
+            raise ValueError(f"its header is over the limit of {limits.HEADER_BYTES:,} bytes")
+        data = self.file.bytes_at(place.start, place.stop - place.start)
+        if place.crc and zlib_ng.crc32(data) != place.crc.expected:
+            raise ValueError(f"{name} does not match its CRC")
+        return data
+
+
+def saved_as(file: File) -> str | None:
+    """The name, less its suffix, that was given to torch.save. Only the zip layout records it."""
+    with reading(file.path, "a file of torch.save"):
+        if file.bytes_at(0, 4) != ZIP_MAGIC:
+            return None
+        (length,) = struct.unpack("<26xH2x", file.bytes_at(0, 30))
+        return file.bytes_at(30, length).decode(errors="replace").partition("/")[0]
+
+
+def _read_zip(file: File, start: int, stop: int) -> Any:
+    archive = _Zip(file, start, stop)
+    if "byteorder" in archive.members and archive.read("byteorder") != b"little":
+        raise BadInput(f"{file.path}: it is big-endian. Load and save it with torch on a little-endian machine.")
+    pickled = archive.read("data.pkl")
 
     def storage(dtype: torch.dtype, key: str, *_: Any) -> Storage:
-        data = member("data/" + key)
-        signature, name, extra = struct.unpack("<4s22xHH", file.bytes_at(start + data.header_offset, 30))
-        first = start + data.header_offset + 30 + name + extra
-        if signature != ZIP_MAGIC or first + data.file_size > stop:
-            raise ValueError(f"the zip member {data.filename} is not where the directory says")
-        return Storage(first, first + data.file_size, dtype)
+        return archive.storage("data/" + key, dtype)
 
-    if "byteorder" in members and archive.read(member("byteorder")) != b"little":
-        raise BadInput(f"{file.path}: it is big-endian. Load and save it with torch on a little-endian machine.")
-    pickled = archive.read(member("data.pkl"))
     return _unpickle(file, io.BytesIO(pickled), len(pickled), storage)
 
 

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 
 from porting.errors import CheckFailed, EnvironmentFailure
-from porting.inputs import Inputs
+from porting.integrity import Audit
 from porting.options import Options
 from porting.report import Check, Report
 from porting.tensors import LazyTensor, single_threaded
@@ -18,30 +16,9 @@ from porting.writer.team import Team
 SCANNED = Check("values", "passed", "no NaN or infinity in any tensor")
 
 
-@contextmanager
-def checksums_beside(inputs: Inputs) -> Iterator[Callable[[], list[Check]]]:
-    """Verifies the sources' own checksums while other work reads the same pages. Call the result to wait for them."""
-    pending = [check for saved in inputs.saved for check in saved.checksums] if inputs.options.verify else []
-    pool = ThreadPoolExecutor(inputs.options.threads)
-    running: list[Future[None]] = [pool.submit(check) for check in pending]
-
-    def wait() -> list[Check]:
-        for future in running:
-            future.result()
-        return [Check("source", "passed", "its files agree with the checksums and copies that they carry")] * bool(
-            running
-        )
-
-    try:
-        yield wait
-    except CheckFailed:
-        wait()  # damage that a checksum can name is the first cause
-        raise
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
-
-
-def write_weights(tensors: Mapping[str, LazyTensor], staging: Staging, options: Options, team: Team) -> int:
+def write_weights(
+    tensors: Mapping[str, LazyTensor], staging: Staging, options: Options, team: Team, audit: Audit
+) -> int:
     """Returns the number of shards that an earlier run had finished."""
     shards, index = lay_out(tensors, options.shard_bytes)
     digests = [shard.digest for shard in shards]
@@ -63,7 +40,10 @@ def write_weights(tensors: Mapping[str, LazyTensor], staging: Staging, options: 
     total = sum(shard.size - len(shard.header) for shard in unfinished)
     with single_threaded():
         team.work(write_own, lambda done: options.tell("Writing", done, total))
+    progress_of_others = team.gather(audit.progress())[1:]
     if team.rank == 0:
+        for progress in progress_of_others:
+            audit.add_progress(progress)
         staging.add_files(index)
     return len(shards) - len(unfinished)
 

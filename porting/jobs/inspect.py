@@ -15,7 +15,7 @@ def inspect(source: PathLike, options: Options, draft: PathLike | None = None) -
         raise BadInput(f"{draft} exists. Name a new file for --draft-map.")
     report = Report()
     try:
-        inputs = open_inputs(source, options)
+        inputs = open_inputs(source, options, reads_values=False)
         report.inputs = inputs.described
         plan = Planner(inputs).plan()
     except BadInput as error:

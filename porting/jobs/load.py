@@ -1,16 +1,17 @@
 """The converted model in memory, with no folder written."""
 
+import threading
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
 from typing import Any
 
 import torch
 
 from porting.checks.bench import Bench
 from porting.checks.evidence import settle
-from porting.inputs import open_inputs
-from porting.jobs.common import checksums_beside
+from porting.inputs import Inputs, open_inputs
+from porting.integrity import Audit
 from porting.jobs.port import config_of
+from porting.jobs.source_check import SourceCheck
 from porting.options import Options, PathLike
 from porting.plan import Plan, Planner
 from porting.target.config import build_config
@@ -22,10 +23,20 @@ from porting.writer.shards import BlockReader
 class StateDict(Mapping[str, torch.Tensor]):
     """Reads a tensor each time that it is asked for, and keeps none."""
 
-    def __init__(self, tensors: Mapping[str, LazyTensor]) -> None:
-        self._tensors = tensors
+    def __init__(self, tensors: Mapping[str, LazyTensor], audit: Audit | None = None) -> None:
+        self._tensors, self._audit = tensors, audit
+        self._lock = threading.Lock()
 
     def __getitem__(self, name: str) -> torch.Tensor:
+        if self._audit is None:
+            return self._read(name)
+        with self._lock:
+            self._audit.watch([self._tensors[name]])
+            tensor = self._read(name)
+            self._audit.complete()
+        return tensor
+
+    def _read(self, name: str) -> torch.Tensor:
         lazy, read = self._tensors[name], BlockReader(scan=True)
         tensor = torch.empty(lazy.shape, dtype=lazy.dtype, device="cpu")
         unfilled = raw_bytes(tensor)
@@ -45,25 +56,30 @@ class StateDict(Mapping[str, torch.Tensor]):
         return len(self._tensors)
 
 
-def _settled(source: PathLike, options: Options, checksums: bool) -> Plan:
-    inputs = open_inputs(source, options)
-    with ExitStack() as stack:
-        wait = stack.enter_context(checksums_beside(inputs)) if checksums else list
-        plan = settle(Planner(inputs), stack.enter_context(Bench.open(inputs)))
-        wait()
-    return plan
+def _settled(inputs: Inputs) -> Plan:
+    with Bench.open(inputs) as bench:
+        return settle(Planner(inputs), bench)
 
 
-def _stored(plan: Plan) -> StateDict:
-    return StateDict({name: planned.stored for name, planned in plan.tensors.items()})
+def _stored(plan: Plan) -> dict[str, LazyTensor]:
+    return {name: planned.stored for name, planned in plan.tensors.items()}
 
 
 def state_dict(source: PathLike, options: Options) -> StateDict:
-    return _stored(_settled(source, options, checksums=False))
+    inputs = open_inputs(source, options)
+    plan = _settled(inputs)
+    with SourceCheck.watching(inputs, ()) as source_check:
+        source_check.result()
+    return StateDict(_stored(plan), source_check.audit)
 
 
 def load(source: PathLike, options: Options) -> Any:
-    plan = _settled(source, options, checksums=True)
+    inputs = open_inputs(source, options)
+    plan = _settled(inputs)
     assert plan.architecture
     config = build_config(plan.architecture.model_class.config_class, config_of(plan))
-    return load_from_tensors(plan.architecture, config, _stored(plan), plan.dtype, plan.generation)
+    tensors = _stored(plan)
+    with SourceCheck.watching(inputs, tensors.values()) as source_check:
+        model = load_from_tensors(plan.architecture, config, StateDict(tensors), plan.dtype, plan.generation)
+        source_check.result()
+    return model

@@ -10,7 +10,8 @@ import torch
 from porting.checkpoint import Checkpoint
 from porting.errors import BadInput, some
 from porting.inputs import Inputs, open_inputs
-from porting.jobs.common import SCANNED, checksums_beside, write_weights
+from porting.jobs.common import SCANNED, write_weights
+from porting.jobs.source_check import SourceCheck
 from porting.options import Options, PathLike
 from porting.overlays.delta import apply_delta, speaks_like
 from porting.overlays.lora import apply_adapter
@@ -68,9 +69,9 @@ def merge(source: PathLike, output: PathLike, options: Options) -> Report:
     with ExitStack() as stack:
         if team.rank == 0:
             stack.enter_context(staging.locked(inputs.paths))
-            checksums = stack.enter_context(checksums_beside(inputs))
+        source_check = stack.enter_context(SourceCheck.watching(inputs, tensors.values(), team.rank == 0))
         if not staging.is_file:
-            report.resumed_shards = write_weights(tensors, staging, options, team)
+            report.resumed_shards = write_weights(tensors, staging, options, team, source_check.audit)
         elif team.rank == 0:
             nesting = {} if options.prefix else checkpoint.saved.nesting
             nested = {nesting.get(name, (name,)): tensor for name, tensor in tensors.items()}
@@ -78,7 +79,9 @@ def merge(source: PathLike, output: PathLike, options: Options) -> Report:
             write = partial(write_torch, staging.folder / staging.output.name, nested, options.verify)
             Team().work(write, lambda done: options.tell("Writing", done, report.bytes))
         if team.rank == 0:
-            report.checks = [*checksums(), *[SCANNED] * options.verify]
+            source_result = source_check.result()
+            if options.verify:
+                report.checks = [source_result, SCANNED]
             staging.publish()
     team.part()
     return report

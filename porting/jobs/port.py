@@ -13,8 +13,9 @@ from porting.errors import BadInput
 from porting.hub.card import licence_of, model_card
 from porting.hub.push import Destination
 from porting.inputs import open_inputs
-from porting.jobs.common import SCANNED, checksums_beside, raise_if_failed, write_weights
+from porting.jobs.common import SCANNED, raise_if_failed, write_weights
 from porting.jobs.push import push_folder
+from porting.jobs.source_check import SourceCheck
 from porting.options import Options, PathLike
 from porting.plan import Plan, Planner
 from porting.publishable import publishable
@@ -62,10 +63,9 @@ def port(source: PathLike, output: PathLike | None, options: Options) -> Report:
             stack.enter_context(staging.locked(inputs.paths))
         plan = settle(planner, bench)
         report = plan.describe(Report(inputs=inputs.described))
-        if team.rank == 0:
-            checksums = stack.enter_context(checksums_beside(inputs))
         tensors = {name: planned.stored for name, planned in plan.tensors.items()}
-        report.resumed_shards = write_weights(tensors, staging, options, team)
+        source_check = stack.enter_context(SourceCheck.watching(inputs, tensors.values(), team.rank == 0))
+        report.resumed_shards = write_weights(tensors, staging, options, team, source_check.audit)
         if team.rank:
             team.part()
             return report
@@ -73,8 +73,9 @@ def port(source: PathLike, output: PathLike | None, options: Options) -> Report:
         report.checks = [
             Check("tensors", "passed", f"{len(tensors)} written, {len(plan.dropped)} left out for a reason")
         ]
+        source_result = source_check.result()
         if bench:
-            report.checks += [*checksums(), SCANNED, *check_folder(staging.folder, planner, plan, bench)]
+            report.checks += [source_result, SCANNED, *check_folder(staging.folder, planner, plan, bench)]
         else:
             report.checks.append(Check("logits", "skipped", "not checked, and neither was anything else (--no-verify)"))
         if options.plot and not plot(report.checks, options.plot):

@@ -8,14 +8,19 @@ from porting.checks.folder import check_folder
 from porting.checks.plot import check_can_plot, plot
 from porting.errors import BadInput, CheckFailed
 from porting.inputs import open_inputs
-from porting.jobs.common import SCANNED, checksums_beside, raise_if_failed
+from porting.jobs.common import SCANNED, raise_if_failed
+from porting.jobs.source_check import SourceCheck
 from porting.options import Options, PathLike
 from porting.plan import Plan, Planner
 from porting.report import Check, Report
-from porting.tensors import blocks
+from porting.tensors import LazyTensor, blocks
 from porting.writer.shards import BlockReader
 
 OF_A_SOURCE = ("tag", "config", "delta", "lora", "map", "set", "drop", "dtype", "tokenizer", "vision_tower")
+
+
+def _exact(plan: Plan) -> list[LazyTensor]:
+    return [planned.exact for planned in plan.tensors.values()]
 
 
 def _scan(plan: Plan, options: Options) -> Check:
@@ -48,16 +53,23 @@ def verify(model: PathLike, source: PathLike | None, options: Options) -> Report
     if problems := report.problems:
         report.checks, report.problems = [Check("load", "failed", " ".join(problems))], []
         raise_if_failed(report)
-    report.checks = [_scan(plan, options)]
+    with SourceCheck.watching(own, _exact(found)) as own_check:
+        report.checks = [_scan(found, options)]
+        source_result = own_check.result()
     if source:
         inputs = open_inputs(source, options)
         planner = Planner(inputs)
-    with Bench.open(inputs) as bench, checksums_beside(inputs) as checksums:
+    folder = own.base.saved.files[0].path.parent
+    with Bench.open(inputs) as bench:
         if source:
             plan = settle(planner, bench)
             plan.tokenizer = found.tokenizer and (plan.tokenizer or found.tokenizer)
-        report.checks += check_folder(own.base.saved.files[0].path.parent, planner, plan, bench, found)
-        report.checks += checksums()
+            with SourceCheck.watching(inputs, _exact(plan)) as source_check:
+                report.checks += check_folder(folder, planner, plan, bench, found)
+                source_result = source_check.result()
+        else:
+            report.checks += check_folder(folder, planner, plan, bench, found)
+    report.checks.append(source_result)
     report.inputs = [replace(own.described[0], role="model"), *inputs.described[0 if source else 1 :]]
     if options.plot and not plot(report.checks, options.plot):
         report.notes.append("No plot was drawn: no check could see the layers.")

@@ -53,7 +53,11 @@ def _marked_step(folder: Folder, notes: list[str]) -> str | None:
 
 
 def read_source(
-    location: Location, tag: str | None = None, config: dict[str, Any] | None = None, wants_adapter: bool = False
+    location: Location,
+    tag: str | None = None,
+    config: dict[str, Any] | None = None,
+    wants_adapter: bool = False,
+    verify: bool = False,
 ) -> Saved:
     """Walk down from what the user gave to one step of one run, and read it."""
     chain, file = [location.folder], location.file
@@ -71,7 +75,7 @@ def read_source(
             chain.insert(0, folder / step)
             tag = None
             continue
-        request = Request(folder, file, _beside(chain), tag, config, wants_adapter)
+        request = Request(folder, file, _beside(chain), tag, config, wants_adapter, verify)
         answers = (source.read(request) for source in all_sources() if source.takes_tag or not tag)
         if saved := next(filter(None, answers), None):
             saved.beside, saved.notes = request.beside + saved.beside, notes

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 from porting import limits
-from porting.errors import BadInput, some
+from porting.containers.torch_file import saved_as
+from porting.errors import BadInput, Damaged, some
 from porting.folders import Folder, first_with
 from porting.tensors import File, LazyTensor
 
 Tensors = dict[str, LazyTensor]
+NUMBER = re.compile(r"\d{1,18}")
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,7 @@ class Request:
     config: dict[str, Any] | None = None
     """The content of --config."""
     wants_adapter: bool = False
+    verify: bool = False
 
     def points_at(self, pattern: str) -> bool:
         """Whether the folder has such files, and the user did not name another. One rank stands for all."""
@@ -61,6 +65,9 @@ class Saved:
     frozen: set[str] = field(default_factory=set)
     nesting: dict[str, tuple[str, ...]] = field(default_factory=dict)
     checksums: list[Callable[[], None]] = field(default_factory=list)
+    """Those that need a file's bytes in order. A CRC of a range goes with its tensors."""
+    shares: dict[str, Tensors] = field(default_factory=dict)
+    """By file, for the files that cannot be equal: what each holds."""
     notes: list[str] = field(default_factory=list)
     beside: list[Folder] = field(default_factory=list)
 
@@ -102,7 +109,27 @@ def numbered_files(folder: Folder, pattern: str, name: Callable[[int], str], cou
     """The files of ranks 0 to N - 1 in the order of their numbers. The pattern's first group is the number."""
     found = {match[0]: int(match[1]) for match in folder.files_like(pattern)}
     count = count or max(found.values()) + 1
-    return folder.files(require_all(folder, map(name, range(count)), found))
+    files = folder.files(require_all(folder, map(name, range(count)), found))
+    if len(files) > 1:
+        for file in files:
+            _require_own_name(file)
+    return files
+
+
+def _require_own_name(file: File) -> None:
+    """A file may be renamed in any way, except to another rank's number."""
+    recorded, present = saved_as(file), file.path.stem
+    if recorded is None or NUMBER.split(recorded) != NUMBER.split(present):
+        return
+    if numbers_in(recorded) != numbers_in(present):
+        raise Damaged(
+            f"{file.path}: it was saved as {recorded}{file.path.suffix}, so ranks were swapped or doubled. "
+            "Copy each rank's file again under its own name."
+        )
+
+
+def numbers_in(name: str) -> list[int]:
+    return [int(digits) for digits in NUMBER.findall(name)]
 
 
 def require_same(what: str, values: Iterable[tuple[object, Any]]) -> None:

@@ -42,6 +42,7 @@ def read(request: Request) -> Saved | None:
         rank_file=rank_file,
         nesting=found[0][1],
         dropped=found[0][2],
+        shares={str(file.path): tensors for file, (tensors, _, _) in zip(files, found)},
     )
 
 

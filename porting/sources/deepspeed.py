@@ -1,17 +1,14 @@
 """DeepSpeed ZeRO stages 0 to 3, and universal checkpoints."""
 
 import math
-from functools import partial
 from typing import Any
 
-import torch
-
 from porting.containers.torch_file import read_torch
-from porting.errors import BadInput, reading, some
+from porting.errors import BadInput, reading
 from porting.folders import Folder
 from porting.sources.base import Rank, Request, Saved, Source, Tensors, counted, numbered_files, require_same
 from porting.sources.state import leaves, plain
-from porting.tensors import File, LazyTensor, Shape, join
+from porting.tensors import File, LazyTensor, Master, Shape, join
 
 STATES = r"(zero_pp_rank_\d+_)?mp_rank_\d+_model_states\.pt"
 OPTIMIZER = r"(?:bf16_)?zero_pp_rank_(\d+)_mp_rank_00_?optim_states\.pt"
@@ -40,10 +37,10 @@ def read(request: Request) -> Saved | None:
     per_rank = "mp_rank_00_model_states.pt" not in folder and folder.files_like(STATES)
     first = folder.file("zero_pp_rank_0_mp_rank_00_model_states.pt" if per_rank else "mp_rank_00_model_states.pt")
     with reading(folder, "a whole DeepSpeed checkpoint"):
-        return _assemble(folder, first, bool(per_rank))
+        return _assemble(folder, first, bool(per_rank), request.verify)
 
 
-def _assemble(folder: Folder, first: File, per_rank: bool) -> Saved:
+def _assemble(folder: Folder, first: File, per_rank: bool, verify: bool) -> Saved:
     state = read_torch(first)
     if (state.get("mp_world_size") or 1) > 1:
         raise _refuse(folder, "tensor parallelism", "mp_world_size")
@@ -56,7 +53,9 @@ def _assemble(folder: Folder, first: File, per_rank: bool) -> Saved:
         saved.description = "DeepSpeed universal checkpoint"
         masters = _universal(folder / "zero", _groups(state["param_shapes"]), saved)
     elif folder.files_like(OPTIMIZER):
-        masters = _partitioned(folder, state, module, saved)
+        masters = _partitioned(folder, state, saved)
+        if verify:
+            masters = _with_rounded_copies(masters, module, first)
     elif per_rank or state.get("param_shapes"):
         raise BadInput(
             f"{folder}: the files zero_pp_rank_*_optim_states.pt, which hold the trained weights, are missing. "
@@ -94,7 +93,7 @@ def _universal(folder: Folder, groups: list[dict[str, Shape]], saved: Saved) -> 
     return masters
 
 
-def _partitioned(folder: Folder, state: dict[str, Any], module: Tensors, saved: Saved) -> Tensors:
+def _partitioned(folder: Folder, state: dict[str, Any], saved: Saved) -> Tensors:
     example = folder.files_like(OPTIMIZER)[0]
     count = read_torch(folder.file(example[0]))["optimizer_state_dict"]["partition_count"]
     count = max(count) if isinstance(count, list) else count
@@ -110,11 +109,14 @@ def _partitioned(folder: Folder, state: dict[str, Any], module: Tensors, saved: 
         saved.description = f"DeepSpeed ZeRO-3, {counted(count, 'rank')}"
         flats = [join([flat.reshape([-1]) for flat in shard["fp32_flat_groups"]]) for shard in shards]
         require_same("number of weights", [(file.path, flat.numel) for file, flat in zip(files, flats)])
+        saved.shares = {str(file.path): {"masters": flat} for file, flat in zip(files, flats)}
         return _stage_3(flats, {name: shape for group in groups for name, shape in group.items()})
 
     stage = shards[0].get("zero_stage", 1)
     saved.description = f"DeepSpeed ZeRO-{int(getattr(stage, 'args', [stage])[0])}, {counted(count, 'rank')}"
     by_group = list(zip(*(shard["single_partition_of_fp32_groups"] for shard in shards), strict=True))
+    for rank, file in enumerate(files):
+        saved.shares[str(file.path)] = {f"group {number}": parts[rank] for number, parts in enumerate(by_group)}
     if len(groups) == 1 < len(by_group):  # the oldest releases list all groups' parameters as one
         by_group = [tuple(part for group in by_group for part in group)]
     gaps = shards[0].get("param_alignment_paddings") or [[]] * len(groups)
@@ -126,7 +128,6 @@ def _partitioned(folder: Folder, state: dict[str, Any], module: Tensors, saved: 
             position += math.prod(shape) + skipped
         if flat.numel - position >= 16 * count:
             raise ValueError(f"the ranks hold {flat.numel} weights where the model states list {position}")
-    saved.checksums.append(partial(_compare_with_module, folder, masters, module))
     return masters
 
 
@@ -165,23 +166,18 @@ def _frozen(folder: Folder, state: dict[str, Any], per_rank: bool, saved: Saved)
         saved.files += files[1:]
         states += [read_torch(file) for file in files[1:]]
         require_same("step", [(file.path, held.get("global_steps")) for file, held in zip(files, states)])
+        saved.shares |= {str(file.path): held.get("frozen_param_fragments") or {} for file, held in zip(files, states)}
     return {n: _gathered([held["frozen_param_fragments"][n] for held in states], shape) for n, shape in shapes.items()}
 
 
-def _compare_with_module(folder: Folder, masters: Tensors, module: Tensors) -> None:
+def _with_rounded_copies(masters: Tensors, module: Tensors, states: File) -> Tensors:
     """Stages 1 and 2 also keep the weights rounded, which exposes a rank from another run."""
-    strangers = []
-    for name, master in masters.items():
-        if name in module and module[name].shape == master.shape and master.numel >= 32:
-            for start in (0, master.numel - 32):
-                ours, theirs = (t.reshape([-1]).read((start,), (32,)).float() for t in (master, module[name]))
-                if torch.isclose(ours, theirs, rtol=0.02, atol=1e-4, equal_nan=True).sum() < 16:
-                    strangers.append(name)
-    if strangers:
-        raise BadInput(
-            f"{folder}: the optimizer files and mp_rank_00_model_states.pt disagree about "
-            f"{some(dict.fromkeys(strangers), 3)}. A file comes from another step or run: use the files of one save."
-        )
+    return {
+        name: Master.of(master, module[name], (f"{name} in the optimizer files", str(states.path)))
+        if name in module
+        else master
+        for name, master in masters.items()
+    }
 
 
 SOURCE = Source(

@@ -5,7 +5,7 @@ from typing import Any
 from porting.containers.dcp import DistributedCheckpoint
 from porting.containers.pickles import Opaque
 from porting.containers.torch_file import read_torch
-from porting.errors import BadInput, reading
+from porting.errors import BadInput, reading, some
 from porting.folders import Folder
 from porting.sources.base import Rank, Request, Saved, Source, counted, numbered_files, require_same
 from porting.sources.state import leaves, pick_weights, plain
@@ -34,17 +34,28 @@ def _distributed(folder: Folder) -> Saved:
     tensors = {name: checkpoint.tensor(keys[path]) for name, path in names.items()}
     files = list(checkpoint.files.values())
     description = f"PyTorch distributed checkpoint, {counted(len(files), 'file')}"
-    return Saved("fsdp", description, [Rank(folder.name, tensors)], files, dropped=dropped, nesting=names)
+    return Saved(
+        "fsdp",
+        description,
+        [Rank(folder.name, tensors)],
+        files,
+        dropped=dropped,
+        nesting=names,
+        shares=checkpoint.chunks,
+    )
 
 
 def _mesh_axis(name: str, placements: tuple[Opaque, ...], pieces: list[tuple[Any, str, LazyTensor]]) -> LazyTensor:
     """Undo the placement on one axis of the device mesh after another."""
     if not placements:
-        return Agreed.among([(holder, tensor) for _, holder, tensor in pieces])
+        return Agreed.among([(f"{name} of {holder}", tensor) for _, holder, tensor in pieces])
     groups: dict[int, list[tuple[Any, str, LazyTensor]]] = {}
     for coordinate, holder, tensor in pieces:
         groups.setdefault(coordinate[0], []).append((coordinate[1:], holder, tensor))
-    parts = [(groups[at][0][1], _mesh_axis(name, placements[1:], groups[at])) for at in range(len(groups))]
+    parts = []
+    for at in range(len(groups)):
+        files = some(holder for _, holder, _ in groups[at])
+        parts.append((f"{name} of {files}", _mesh_axis(name, placements[1:], groups[at])))
     kind = placements[0].name.rpartition(".")[2]
     if kind == "Replicate":
         return Agreed.among(parts)
@@ -56,9 +67,11 @@ def _mesh_axis(name: str, placements: tuple[Opaque, ...], pieces: list[tuple[Any
 
 
 def _whole(name: str, values: list[Any], files: list[File]) -> LazyTensor:
-    holders = [f"{name} of {file.path.name}" for file in files]
+    holders = [file.path.name for file in files]
     if not (isinstance(values[0], Opaque) and values[0].name.endswith("DTensor")):
-        return Agreed.among([(holder, plain(value, name, files[0].path)) for holder, value in zip(holders, values)])
+        return Agreed.among(
+            [(f"{name} of {holder}", plain(value, name, holder)) for holder, value in zip(holders, values)]
+        )
     specs = [value.attributes["_spec"].attributes for value in values]
     coordinates = [tuple(spec["mesh"].attributes["_coordinate_on_dim"]) for spec in specs]
     pieces = [(at, holder, v.attributes["_local_tensor"]) for at, holder, v in zip(coordinates, holders, values)]

@@ -9,17 +9,21 @@ from typing import Any
 
 from porting import limits
 from porting.containers.torch_file import read_torch
-from porting.errors import BadInput, reading
+from porting.errors import BadInput, Damaged, reading
 from porting.folders import Folder
 from porting.sources.base import Rank, Request, Saved, Source, Tensors, counted, require_all, require_same
 from porting.sources.fsdp import open_distributed
 from porting.sources.state import leaves, plain, training_args
-from porting.tensors import Agreed, LazyTensor, join
+from porting.tensors import Agreed, File, LazyTensor, join
 
 RANK = r"mp_rank_\d+(_\d+){0,2}"
 FILE = "model_optim_rng.pt"
 LAYER = re.compile(r"((?:decoder|language_model\.encoder)\.layers\.)(\d+)(\..+)")
 EXPERT = re.compile(r"(.+\.local_experts\.)(\d+)(\..+)")
+FINAL_NORM = re.compile(r"(decoder|language_model\.encoder)\.final_")
+ENDS = re.compile(r"word_embeddings\.weight|\.final_\w*norm")
+Place = tuple[int, int, int]
+"""The tensor, pipeline and expert rank."""
 
 
 def _args(state: Any, file: object) -> dict[str, Any]:
@@ -57,6 +61,47 @@ def _renumbered(name: str, pattern: re.Pattern[str], first: int) -> str:
     return f"{found[1]}{int(found[2]) + first}{found[3]}" if found else name
 
 
+def _require_recorded_order(places: dict[str, Place], recorded: list[Any], folder: Folder, tp: int) -> None:
+    """Training records each writer's global rank. Converters write one and the same number into every file."""
+    if not all(isinstance(rank, int) for rank in recorded) or len(set(recorded)) < len(recorded):
+        return
+    ranks = dict(zip(places.values(), recorded))
+    for label, (t, p, e) in places.items():
+        rank = ranks[t, p, e]
+        # The exact numbering depends on the release, but always grows with the stage and the expert rank.
+        earlier = [ranks[place] for place in ((t, p - 1, e), (t, p, e - 1)) if place in ranks]
+        if rank % tp != t or rank < max(earlier, default=0):
+            raise Damaged(
+                f"{folder}/{label}: its file was written by rank {rank}, which does not belong there, so ranks were "
+                "swapped. Copy each rank's folder again under its own name."
+            )
+
+
+def _require_ends_in_place(places: dict[str, Place], chunks: list[list[Tensors]], folder: Folder, pp: int) -> None:
+    """Layer numbers restart in every stage, so only the embedding and the last norm show the order of the stages."""
+    if not any(ENDS.search(name) for held in chunks for chunk in held for name in chunk):
+        return  # an adapter has neither
+    for (label, (_, stage, _)), held in zip(places.items(), chunks):
+        if stage == 0 and not any("embedding.word_embeddings" in name for name in held[0]):
+            fault = "it is the first stage, and has no embedding"
+        elif stage < pp - 1 and any(FINAL_NORM.match(name) for name in held[-1]):
+            fault = "it has the final norm, and is not the last stage"
+        else:
+            continue
+        raise Damaged(f"{folder}/{label}: {fault}, so stages were swapped or doubled. Copy each again under its name.")
+
+
+def _shares(
+    places: dict[str, Place], files: list[File], chunks: list[list[Tensors]], experts_differ: bool
+) -> dict[str, Tensors]:
+    """Expert ranks are equal in a stage without experts, and in a model that was just upcycled from a dense one."""
+    shares = {}
+    for (_, _, expert_rank), file, held in zip(places.values(), files, chunks):
+        if expert_rank == 0 or (experts_differ and any(map(EXPERT.fullmatch, held[0]))):
+            shares[str(file.path)] = held[0]
+    return shares
+
+
 def _rank_folders(folder: Folder) -> Saved:
     present = [found[0] for found in folder.folders_like(RANK)]
     example = (folder / present[0]).file(FILE)
@@ -79,6 +124,10 @@ def _rank_folders(folder: Folder) -> Saved:
     chunks = [_chunks(state, args, file.path) for file, state in zip(files, states)]
     require_same("number of model chunks", [(file.path, len(held)) for file, held in zip(files, chunks)])
 
+    if pp > 1:
+        _require_ends_in_place(places, chunks, folder, pp)
+    _require_recorded_order(places, [_args(state, folder).get("rank") for state in states], folder, tp)
+
     copies: list[dict[str, list[tuple[str, LazyTensor]]]] = [{} for _ in range(tp)]
     first_layer = 0
     for virtual in range(len(chunks[0])):
@@ -94,7 +143,10 @@ def _rank_folders(folder: Folder) -> Saved:
                     copies[rank].setdefault(name, []).append((f"{name} of {label}", tensor))
             first_layer += len(layers)
     ranks = [Rank(f"mp_rank_{t:02d}", {n: Agreed.among(c) for n, c in held.items()}) for t, held in enumerate(copies)]
-    return Saved("megatron", f"Megatron torch format, {counted(len(files), 'rank')}", ranks, files, args)
+    description = f"Megatron torch format, {counted(len(files), 'rank')}"
+    is_trained = states[0].get("iteration") not in (0, "release", None)
+    shares = _shares(places, files, chunks, experts_differ=is_trained and not args.get("moe_use_upcycling"))
+    return Saved("megatron", description, ranks, files, args, shares=shares)
 
 
 def _unstacked(name: str, tensor: LazyTensor) -> Iterator[tuple[str, LazyTensor]]:
@@ -134,7 +186,15 @@ def _distributed(folder: Folder) -> Saved | None:
     files = list(checkpoint.files.values())
     dropped = {f"({len(state)} optimizer tensors)": "optimizer state"} if state else {}
     description = f"Megatron torch_dist format, {counted(len(files), 'file')}"
-    return Saved("megatron", description, [Rank(folder.name, tensors)], files, _args(common, folder), dropped=dropped)
+    return Saved(
+        "megatron",
+        description,
+        [Rank(folder.name, tensors)],
+        files,
+        _args(common, folder),
+        dropped=dropped,
+        shares=checkpoint.chunks,
+    )
 
 
 def read(request: Request) -> Saved | None:

@@ -2,10 +2,12 @@
 
 import hashlib
 import re
+from collections.abc import Callable, Collection
 from functools import partial
 
 from porting.containers import read_file
-from porting.errors import damaged
+from porting.errors import Damaged
+from porting.folders import Folder
 from porting.sources.base import Rank, Request, Saved, Source, counted, numbered_files
 from porting.sources.plain import MODELS, read_weights
 from porting.sources.state import weights_in
@@ -16,12 +18,31 @@ SINGLE = r"consolidated(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
 rank_file = "consolidated.{:02d}.pth".format
 
 
-def _check_md5(file: File, expected: str) -> None:
+def _check_md5(folder: Folder, file: File, expected: str, checklist: str) -> None:
     digest = hashlib.md5(usedforsecurity=False)
     for piece in file.pieces():
         digest.update(piece)
-    if digest.hexdigest() != expected.lower():
-        raise damaged(file.path, "its MD5 is not the one in checklist.chk (remove that list if you changed the file)")
+    if digest.hexdigest() == expected:
+        return
+    if file.path.suffix == ".json":  # git and editors change the line ends, and no setting with them
+        text = folder.text(file.path.name).rstrip()
+        if expected in [hashlib.md5((text + end).encode(), usedforsecurity=False).hexdigest() for end in ("", "\n")]:
+            return
+    on_purpose = "give it with --config" if file.path.name == "params.json" else f"remove its line from {checklist}"
+    raise Damaged(
+        f"{file.path}: its MD5 is not the one in {checklist}. "
+        f"Copy or download it again; if you changed it on purpose, {on_purpose}."
+    )
+
+
+def _checksums(folder: Folder, checklist: str, unused: Collection[str] = ()) -> list[Callable[[], None]]:
+    """For each listed file that is here, the smallest first. One that is needed and absent is refused elsewhere."""
+    if checklist not in folder:
+        return []
+    lines = re.findall(r"^([0-9a-fA-F]{32}) [ *](?:\./)?(\S+)", folder.text(checklist), re.MULTILINE)
+    sums = {name: md5.lower() for md5, name in lines if name in folder and name not in (checklist, *unused)}
+    files = sorted(folder.files(sums, may_be_empty=True), key=lambda file: file.size)
+    return [partial(_check_md5, folder, file, sums[file.path.name], checklist) for file in files]
 
 
 def read(request: Request) -> Saved | None:
@@ -35,7 +56,7 @@ def read(request: Request) -> Saved | None:
     elif request.points_at(RANK):
         files = numbered_files(folder, RANK, rank_file)
         ranks = [Rank(file.path.name, weights_in(read_file(file), file.path)[0]) for file in files]
-        saved = Saved("", "", ranks, files)
+        saved = Saved("", "", ranks, files, shares={str(file.path): rank.tensors for file, rank in zip(files, ranks)})
     else:
         return None
     saved.framework, saved.rank_file = "meta", rank_file
@@ -44,10 +65,9 @@ def read(request: Request) -> Saved | None:
     saved.settings = request.config if saved.took_config else request.settings("params.json")
     if "tokenizer.model" in folder.parent and "config.json" not in folder.parent:  # as Llama 1 and 2 download
         saved.beside = [folder.parent]
-    if "checklist.chk" in folder:
-        listed = re.findall(r"^([0-9a-fA-F]{32}) [ *](?:\./)?(\S+)", folder.text("checklist.chk"), re.MULTILINE)
-        sums = {name: md5 for md5, name in listed}
-        saved.checksums = [partial(_check_md5, f, sums[f.path.name]) for f in saved.files if f.path.name in sums]
+    saved.checksums = _checksums(folder, "checklist.chk", unused=["params.json"] if saved.took_config else [])
+    for place in (folder, *saved.beside):
+        saved.checksums += _checksums(place, "tokenizer_checklist.chk")
     return saved
 
 

@@ -2,18 +2,18 @@
 
 import math
 import re
-import zlib
 from collections import Counter
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
+from zlib_ng import zlib_ng
 
 from porting.containers import kind_of, read_file
-from porting.containers.mindspore_file import Placement, check_crc, has_crc, read_strategy
+from porting.containers.mindspore_file import Placement, read_strategy
 from porting.containers.safetensors_file import read_safetensors
-from porting.errors import BadInput, damaged, reading, some
+from porting.errors import BadInput, Damaged, damaged, reading, some
 from porting.folders import Folder
 from porting.sources.base import Rank, Request, Saved, Source, Tensors, counted, require_all, require_same
 from porting.sources.plain import read_weights, written_by
@@ -55,22 +55,29 @@ def _weights(tensors: Tensors, dropped: dict[str, str]) -> Tensors:
     return {name: t for name, t in tensors.items() if name not in dropped and name.partition(".")[0] not in slots}
 
 
-def _check(file: File) -> None:
-    if kind_of(file) == "mindspore":
-        return check_crc(file)
+def _check_crc(file: File) -> None:
+    """In safetensors, MindSpore's CRC runs over each name and its data, in the order of the names."""
     tensors, metadata = read_safetensors(file)
     crc = 0
     for name in sorted(tensors):
-        crc = zlib.crc32(name.encode(), crc)
+        crc = zlib_ng.crc32(name.encode(), crc)
         for block in blocks(tensors[name]):
-            crc = zlib.crc32(raw_bytes(tensors[name].read(*block)), crc)
+            crc = zlib_ng.crc32(raw_bytes(tensors[name].read(*block)), crc)
     if str(crc) != metadata["crc_num"]:
-        raise damaged(file.path, "its contents do not match its CRC, so it is damaged")
-    return None
+        raise damaged(file.path, "its contents do not match its CRC")
 
 
-def _carries_crc(file: File) -> bool:
-    return has_crc(file) if kind_of(file) == "mindspore" else "crc_num" in read_safetensors(file)[1]
+def _has_crc_in_header(file: File) -> bool:
+    return kind_of(file) == "safetensors" and "crc_num" in read_safetensors(file)[1]
+
+
+def _require_own_rank(file: File, rank: int) -> None:
+    """The trainer puts the rank into the name of each file."""
+    recorded = re.search(r"rank_(\d{1,9})\b", file.path.name)
+    if recorded and int(recorded[1]) != rank:
+        raise Damaged(
+            f"{file.path}: by its name it belongs to rank {recorded[1]}. Put each rank's file into its folder."
+        )
 
 
 def _step_file(folder: Folder, tag: str | None) -> re.Match[str]:
@@ -151,21 +158,26 @@ def _ranks(request: Request, folder: Folder, settings: dict[str, Any]) -> Saved:
     pieces: dict[str, dict[Shape, list[tuple[str, LazyTensor]]]] = {}
     counts: dict[str, Shape] = {}
     counters = []
+    shares: dict[tuple[tuple[str, Shape], ...], tuple[str, Tensors]] = {}
     for rank, file in enumerate(files):
         if stages and rank // per_stage not in stages:
             raise BadInput(
                 f"{folder}: the strategy file of rank_{rank} is missing. Copy those of all ranks into place."
             )
+        _require_own_rank(file, rank)
         held = read_file(file)
         counters.append((file.path, [held[key].read().item() for key in ("epoch_num", "step_num") if key in held]))
-        for name, tensor in _weights(held, saved.dropped).items():
+        weights, indices = _weights(held, saved.dropped), {}
+        for name, tensor in weights.items():
             placement = stages.get(rank // per_stage, {}).get(name)
             if placement and not placement.is_regular:
                 raise BadInput(
                     f"{file.path}: {name} is cut unevenly. Merge with mindspore.transform_checkpoints first."
                 )
-            index, counts[name] = _position(placement, rank, tensor.ndim)
-            pieces.setdefault(name, {}).setdefault(index, []).append((f"{name} of {names[rank]}", tensor))
+            indices[name], counts[name] = _position(placement, rank, tensor.ndim)
+            pieces.setdefault(name, {}).setdefault(indices[name], []).append((f"{name} of {names[rank]}", tensor))
+        shares.setdefault(tuple(indices.items()), (str(file.path), weights))  # ranks with the same pieces are copies
+    saved.shares = dict(shares.values())
     require_same("step", counters)
     tensors = {}
     for name, by_index in pieces.items():
@@ -207,7 +219,7 @@ def read(request: Request) -> Saved | None:
         saved.description = f"MindSpore, {counted(len(saved.files), 'file')}"
         saved.ranks[0].tensors = _weights(saved.ranks[0].tensors, saved.dropped)
     saved.took_config = bool(given)
-    saved.checksums = [partial(_check, file) for file in saved.files if _carries_crc(file)]
+    saved.checksums = [partial(_check_crc, file) for file in saved.files if _has_crc_in_header(file)]
     return saved
 
 

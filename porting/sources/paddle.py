@@ -46,8 +46,9 @@ def _shards(request: Request, config: dict[str, Any]) -> Saved:
     names = require_all(folder, (template.format(tp, pp) for pp in range(depth) for tp in range(ranks)), present)
     files = folder.files(names)
     held: list[dict[str, list[Any]]] = [{} for _ in range(ranks)]
-    for (_, rank), name, file in zip(product(range(depth), range(ranks)), names, files):
-        for key, tensor in weights_in(_read(file), file.path)[0].items():
+    shares = {str(file.path): weights_in(_read(file), file.path)[0] for file in files}
+    for (_, rank), name, share in zip(product(range(depth), range(ranks)), names, shares.values()):
+        for key, tensor in share.items():
             held[rank].setdefault(key, []).append((f"{key} of {name}", tensor))
     joined: list[Tensors] = [{key: Agreed.among(copies) for key, copies in rank.items()} for rank in held]
     layers = config.get("num_hidden_layers")
@@ -59,6 +60,7 @@ def _shards(request: Request, config: dict[str, Any]) -> Saved:
         [Rank(template.format(rank, 0), tensors) for rank, tensors in enumerate(joined)],
         files,
         rank_file=lambda rank: template.format(rank, 0),
+        shares=shares,
     )
 
 

@@ -2,21 +2,25 @@
 
 from porting.tensors.arithmetic import Adapted, Constant, Identity, InMemory, MeanRow, Sum
 from porting.tensors.blocks import blocks, equal, single_threaded
-from porting.tensors.joining import Agreed, join, paste, same_bits
-from porting.tensors.lazy import LazyTensor, Shape, dtype_name, finite, raw_bytes
-from porting.tensors.stored import File, Latin1Text, stored
+from porting.tensors.copies import Agreed, Master, same_bits, same_but_for_rounding
+from porting.tensors.joining import join, paste
+from porting.tensors.lazy import LazyTensor, Shape, dtype_name, finite, raw_bytes, walk
+from porting.tensors.stored import Crc, File, Latin1Text, Stored, stored
 
 __all__ = [
     "Adapted",
     "Agreed",
     "Constant",
+    "Crc",
     "File",
     "Identity",
     "InMemory",
     "Latin1Text",
     "LazyTensor",
+    "Master",
     "MeanRow",
     "Shape",
+    "Stored",
     "Sum",
     "blocks",
     "dtype_name",
@@ -26,6 +30,8 @@ __all__ = [
     "paste",
     "raw_bytes",
     "same_bits",
+    "same_but_for_rounding",
     "single_threaded",
     "stored",
+    "walk",
 ]

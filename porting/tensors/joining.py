@@ -1,4 +1,4 @@
-"""Whole tensors from the pieces and copies that ranks hold."""
+"""Whole tensors from the pieces that ranks hold."""
 
 from __future__ import annotations
 
@@ -7,11 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
-import numpy as np
 import torch
 
-from porting.errors import BadInput
-from porting.tensors.lazy import LazyTensor, Shape, dtype_name, raw_bytes, replaced
+from porting.tensors.lazy import LazyTensor, Shape, dtype_name, replaced
 
 
 def join(parts: Sequence[LazyTensor], axis: int = 0) -> LazyTensor:
@@ -65,36 +63,3 @@ class Joined(LazyTensor):
             corner = replaced(start, self.axis, position - self.starts[index])
             self.parts[index].fill(corner, out.narrow(self.axis, position - first, length))
             position += length
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Agreed(LazyTensor):
-    """A tensor of which several ranks hold a copy. Their first blocks are compared when that block is read."""
-
-    base: LazyTensor
-    copies: tuple[LazyTensor, ...]
-    holders: tuple[str, ...]
-
-    @classmethod
-    def among(cls, copies: Sequence[tuple[str, LazyTensor]]) -> LazyTensor:
-        holders, (base, *others) = zip(*copies)
-        for holder, other in zip(holders[1:], others):
-            if (other.shape, other.dtype) != (base.shape, base.dtype):
-                raise ValueError(f"the copies in {holders[0]} and {holder} differ in shape or dtype")
-        return cls(base.shape, base.dtype, base, tuple(others), holders) if others else base
-
-    def fill(self, start: Shape, out: torch.Tensor) -> None:
-        self.base.fill(start, out)
-        if any(start):
-            return
-        for holder, other in zip(self.holders[1:], self.copies):
-            if not same_bits(out, other.read(start, tuple(out.shape))):
-                raise BadInput(
-                    f"{self.holders[0]} and {holder} should hold the same values and do not. "
-                    "They come from different steps or runs, or one is damaged: use the files of one save."
-                )
-
-
-def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
-    ours, theirs = (np.frombuffer(raw_bytes(block.contiguous()), np.uint8) for block in (first, second))
-    return np.array_equal(ours, theirs)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
 
@@ -40,6 +40,15 @@ def row_major(shape: Sequence[int]) -> Shape:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
+def run_of(shape: Shape, start: Shape, size: Shape) -> tuple[int, int] | None:
+    """Where a block begins and ends in row-major order. None if it is not one unbroken run of elements."""
+    axis = next((axis for axis, length in enumerate(size) if length > 1), len(shape))
+    if size[axis + 1 :] != shape[axis + 1 :]:
+        return None
+    first = sum(index * stride for index, stride in zip(start, row_major(shape)))
+    return first, first + math.prod(size)
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class LazyTensor(ABC):
     shape: Shape
@@ -72,6 +81,14 @@ class LazyTensor(ABC):
         """Whether a row is scattered over the file, so that tall blocks are cheaper to read."""
         base = getattr(self, "base", None)
         return base is not None and base.by_columns
+
+    def operands(self) -> Iterator[LazyTensor]:
+        """The lazy tensors that this one reads."""
+        for field in fields(self):
+            value = getattr(self, field.name)
+            for item in value if isinstance(value, tuple) else (value,):
+                if isinstance(item, LazyTensor):
+                    yield item
 
     @cached_property
     def digest(self) -> str:
@@ -122,6 +139,18 @@ class LazyTensor(ABC):
 
     def cast(self, dtype: torch.dtype) -> LazyTensor:
         return self if dtype == self.dtype else Cast(self.shape, dtype, self)
+
+
+def walk(tensors: Iterable[LazyTensor], seen: set[LazyTensor] | None = None) -> Iterator[LazyTensor]:
+    """These tensors and all that they read, each once. Those in `seen` are skipped, and the others are added to it."""
+    seen = set() if seen is None else seen
+    pending = list(tensors)
+    while pending:
+        tensor = pending.pop()
+        if tensor not in seen:
+            seen.add(tensor)
+            pending.extend(tensor.operands())
+            yield tensor
 
 
 def _swapped(values: Shape, first: int, second: int) -> Shape:
@@ -184,16 +213,16 @@ class Reshaped(LazyTensor):
     base: LazyTensor
 
     def fill(self, start: Shape, out: torch.Tensor) -> None:
-        axis = next((axis for axis, size in enumerate(out.shape) if size > 1), self.ndim)
-        tail = self.shape[axis + 1 :]
-        if tuple(out.shape[axis + 1 :]) == tail and out.is_contiguous():
-            first = sum(index * stride for index, stride in zip(start, row_major(self.shape)))
+        run = run_of(self.shape, start, tuple(out.shape))
+        if run and out.is_contiguous():
             flat = out.view(-1)
-            for corner, size in _boxes(self.base.shape, first, first + len(flat)):
+            for corner, size in _boxes(self.base.shape, *run):
                 self.base.fill(corner, flat[: math.prod(size)].view(size))
                 flat = flat[math.prod(size) :]
             return
         # Not one run of elements: read whole rows, a few at a time, and keep the wanted part.
+        axis = next((axis for axis, size in enumerate(out.shape) if size > 1), self.ndim)
+        tail = self.shape[axis + 1 :]
         step = WIDENED_BYTES // (math.prod(tail) * self.dtype.itemsize)
         for done in range(0, out.shape[axis], step or 1):
             part = out.narrow(axis, done, min(step or 1, out.shape[axis] - done))

@@ -7,7 +7,7 @@ import math
 import mmap
 import os
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -115,6 +115,16 @@ class Latin1Text:
         buffer[:] = data[offset - counts[first] :][: len(buffer)]
 
 
+@dataclass(frozen=True)
+class Crc:
+    """The CRC-32 that a file records for a range of its bytes."""
+
+    file: File
+    start: int
+    stop: int
+    expected: int
+
+
 def stored(
     file: File | Latin1Text,
     offset: int,
@@ -122,6 +132,7 @@ def stored(
     shape: Sequence[int],
     strides: Sequence[int] | None = None,
     stop: int | None = None,
+    crc: Crc | None = None,
 ) -> Stored:
     """A tensor at a byte offset, once its numbers are known to stay inside the file and before `stop`."""
     if len(shape) > limits.AXES or not all(type(n) is int and 0 <= n < 2**48 for n in (offset, *shape)):
@@ -137,7 +148,7 @@ def stored(
         raise damaged(file.path, "a tensor reaches past the end of its data, so the file is truncated or damaged")
     if count > max(span, 1 << 20):
         raise ValueError("a tensor is far larger than its data")
-    return Stored(tuple(shape), dtype, file, offset, strides)
+    return Stored(tuple(shape), dtype, file, offset, strides, crc)
 
 
 def _span(shape: Sequence[int], strides: Sequence[int]) -> int:
@@ -149,6 +160,12 @@ class Stored(LazyTensor):
     file: File | Latin1Text
     offset: int
     strides: Shape
+    crc: Crc | None
+
+    @cached_property
+    def watchers(self) -> list[Callable[[int, memoryview], None]]:
+        """Each is shown the offset and the bytes of every read, so that checking them needs no read of its own."""
+        return []
 
     @property
     def by_columns(self) -> bool:
@@ -158,31 +175,36 @@ class Stored(LazyTensor):
         offset = self.offset + sum(index * stride for index, stride in zip(start, self.strides)) * self.dtype.itemsize
         axes = sorted((axis for axis, size in enumerate(out.shape) if size > 1), key=lambda axis: -self.strides[axis])
         in_file_order = out.as_strided([out.shape[axis] for axis in axes], [out.stride(axis) for axis in axes])
-        _gather(self.file, offset, tuple(self.strides[axis] for axis in axes), in_file_order)
+        self._gather(offset, tuple(self.strides[axis] for axis in axes), in_file_order)
 
+    def _gather(self, offset: int, strides: Shape, out: torch.Tensor) -> None:
+        """`strides` fall from the first axis to the last."""
+        is_one_run = strides == row_major(out.shape)
+        if is_one_run and out.is_contiguous():
+            self.file.read_into(offset, raw_bytes(out))
+            self._show(offset, out)
+            return
+        item, step = out.itemsize, strides[0]
+        row = _span(out.shape[1:], strides[1:])
+        if row * item > WINDOW_BYTES:
+            for index in range(len(out)):
+                self._gather(offset + index * step * item, strides[1:], out[index])
+            return
+        height = max(1, min(TILE_BYTES // (out[0].numel() * item), WINDOW_BYTES // (max(step, 1) * item)))
+        for first in range(0, len(out), height):
+            part, start = out[first : first + height], offset + first * step * item
+            count = (len(part) - 1) * step + row
+            if is_one_run or not isinstance(self.file, File):
+                window = torch.empty(count, dtype=out.dtype, device="cpu")
+                self.file.read_into(start, raw_bytes(window))
+            else:
+                window = self.file.mapped(start, count, out.dtype)
+            self._show(start, window)
+            _spread(window.as_strided(part.shape, strides), part)
 
-def _gather(file: File | Latin1Text, offset: int, strides: Shape, out: torch.Tensor) -> None:
-    """`strides` fall from the first axis to the last."""
-    is_one_run = strides == row_major(out.shape)
-    if is_one_run and out.is_contiguous():
-        return file.read_into(offset, raw_bytes(out))
-    item, step = out.itemsize, strides[0]
-    row = _span(out.shape[1:], strides[1:])
-    if row * item > WINDOW_BYTES:
-        for index in range(len(out)):
-            _gather(file, offset + index * step * item, strides[1:], out[index])
-        return None
-    height = max(1, min(TILE_BYTES // (out[0].numel() * item), WINDOW_BYTES // (max(step, 1) * item)))
-    for first in range(0, len(out), height):
-        part, start = out[first : first + height], offset + first * step * item
-        count = (len(part) - 1) * step + row
-        if is_one_run or not isinstance(file, File):
-            window = torch.empty(count, dtype=out.dtype, device="cpu")
-            file.read_into(start, raw_bytes(window))
-        else:
-            window = file.mapped(start, count, out.dtype)
-        _spread(window.as_strided(part.shape, strides), part)
-    return None
+    def _show(self, offset: int, values: torch.Tensor) -> None:
+        for watcher in self.watchers:
+            watcher(offset, raw_bytes(values))
 
 
 def _spread(tile: torch.Tensor, out: torch.Tensor) -> None:

@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from porting.errors import BadInput, EnvironmentFailure
+from porting.errors import BadInput, Damaged, EnvironmentFailure
 from porting.options import PathLike
 from porting.version import VERSION
 from porting.writer.shards import Shard
@@ -93,6 +93,11 @@ class Staging:
                 self._restore_previous()
                 self.check_output(inputs)
                 yield
+            except Damaged:
+                # A mended file may keep its size and time, so its shards would look finished.
+                self._syncer.shutdown()
+                shutil.rmtree(self._finished, ignore_errors=True)
+                raise
             finally:
                 self._syncer.shutdown()
                 self._restore_previous()

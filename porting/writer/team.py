@@ -24,6 +24,10 @@ class Team:
         """The first process's value."""
         return value
 
+    def gather(self, value: Any) -> list[Any]:
+        """In the first process, every process's value."""
+        return [value]
+
     def work(self, task: Callable[[Advance], None], progress: Callable[[int], None]) -> None:
         """Run each process's task to its end. `progress` hears the bytes that all have written."""
         done = 0
@@ -57,6 +61,11 @@ class LaunchedTeam(Team):
         held = [value]
         self._together(lambda: torch.distributed.broadcast_object_list(held))
         return held[0]
+
+    def gather(self, value: Any) -> list[Any]:
+        values = [None] * self.size if self.rank == 0 else None
+        self._together(lambda: torch.distributed.gather_object(value, values))
+        return values or []
 
     def work(self, task: Callable[[Advance], None], progress: Callable[[int], None]) -> None:
         done, stopped = 0, threading.Event()
