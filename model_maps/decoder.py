@@ -1,5 +1,6 @@
 """Names and facts that the Llama-like families share."""
 
+import math
 from typing import Any
 
 from porting.rules import Derived, Facts, Unsupported
@@ -40,6 +41,26 @@ def is_a(*families: str) -> Any:
 
 def linear_scaling(factor: float) -> dict[str, Any] | None:
     return None if factor == 1 else {"rope_type": "linear", "factor": float(factor)}
+
+
+def yarn_scaling(
+    factor: float,
+    original_max_position_embeddings: int,
+    beta_fast: float,
+    beta_slow: float,
+    mscale: float,
+    mscale_all_dim: float,
+    **others: Any,
+) -> dict[str, Any]:
+    growth = 0.1 * math.log(max(factor, 1))
+    return {
+        "rope_type": "yarn",
+        "factor": float(factor),
+        "beta_fast": float(beta_fast),
+        "beta_slow": float(beta_slow),
+        "attention_factor": (growth * mscale + 1) / (growth * mscale_all_dim + 1),
+        "original_max_position_embeddings": int(original_max_position_embeddings),
+    }
 
 
 def llama3_scaling(

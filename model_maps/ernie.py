@@ -73,10 +73,22 @@ ERNIE = Dialect(
     },
     supported={
         **paddle.SUPPORTED,
-        **dict.fromkeys(("moe_group_experts", "moe_use_hard_gate", "rope_3d", "rope_scaling", "add_tail_layers"), ()),
+        **dict.fromkeys(("moe_group_experts", "moe_use_hard_gate", "rope_3d", "rope_scaling"), ()),
         "moe_gate_act": ("softmax",),
+        "scoring_func": ("softmax",),
+        "moe_gate": ("topk", "top2_fused"),
+        "moe_norm_min": (1e-12,),
+        "position_embedding_type": ("rope",),
+        "normalization": ("RMSNorm",),
+        "softmax_type": ("vanilla",),
         "moe_norm_gate_logits": (True,),
         "use_rmsnorm": (True,),
         "compression_ratio": (1,),
     },
+    known=f"""
+        {paddle.KNOWN} moe_layer_end_index moe_use_aux_free gated_linear_unit n_routed_experts moe_capacity
+        moe_expert_capacity_factor moe_pad_expert_input_to_capacity moe_group moe_group_origin moe_rank moe_world_size
+        moe_dense_experts_token_type_id moe_router_bias_update_rate moe_dequant_input use_unified_moe using_sonic_moe
+        cachekv_quant
+    """,
 )  # fmt: skip

@@ -1,7 +1,7 @@
 """CodeGeeX2 and 4, and other models in ChatGLM's layout, as transformers' own GLM."""
 
 from model_maps import decoder as to
-from porting.rules import Choice, Derived, Dialect, Drop, Facts, Fused, Only, Read, Rule, Tokens
+from porting.rules import Assumed, Choice, Derived, Dialect, Drop, Facts, Fused, Only, Read, Rule, Tokens
 
 LAYER = "transformer.encoder.layers.{n}."
 GLM_4_VOCABULARY = 151552
@@ -11,22 +11,43 @@ def ratio(facts: Facts) -> float:
     return facts.settings.get("rope_ratio") or 1
 
 
-def known_meaning(facts: Facts) -> str | None:
+def known_meaning(facts: Facts) -> str | Assumed | None:
     if ratio(facts) == 1 or "rope_theta" in facts.given:
         return "base"
     if "rope_scaling" in facts.given:
         return "positions"
-    return "base" if facts["vocab_size"] == GLM_4_VOCABULARY else None
+    if facts["vocab_size"] == GLM_4_VOCABULARY:
+        return Assumed("base", "the vocabulary has GLM-4's size")
+    return None
 
 
 def multi_query(facts: Facts) -> bool:
     return bool(facts.settings.get("multi_query_attention"))
 
 
+def has_roles(facts: Facts) -> bool | Assumed:
+    """ChatGLM2 and 3 have the same config, and only 3's tokenizer has the roles, in its code."""
+    if code := facts.text("tokenization_chatglm.py"):
+        return "<|observation|>" in code
+    said = f"{facts.text('tokenizer_config.json')} {facts.settings.get('_name_or_path')}".lower()
+    if "chatglm3" in said or "<|assistant|>" in said:
+        return True
+    if "chatglm2" in said or "codegeex2" in said or "interleaved_qkv" in facts.settings:
+        return False
+    return Assumed(True, "ChatGLM3 cannot chat without its role tokens, and they do ChatGLM2 no harm")
+
+
 def tokens(facts: Facts) -> Tokens:
     """As added tokens, ChatGLM2's `sop` and `eop` would be cut out of words such as "people"."""
-    appended = () if facts["vocab_size"] == GLM_4_VOCABULARY else ("[MASK]", "[gMASK]", "[sMASK]", "<sop>", "<eop>")
-    return Tokens(appended, {"sop": "<sop>", "eop": "<eop>"}, prefix=("[gMASK]", "<sop>"), pad_with_unknown=True)
+    appended: tuple[str, ...] = ()
+    stops: tuple[str, ...] = ()
+    if facts["vocab_size"] != GLM_4_VOCABULARY:
+        appended = ("[MASK]", "[gMASK]", "[sMASK]", "<sop>", "<eop>")
+        if facts["role_tokens"]:
+            appended += ("<|system|>", "<|user|>", "<|assistant|>", "<|observation|>")
+            stops = ("<|user|>", "<|observation|>")
+    renamed = {"sop": "<sop>", "eop": "<eop>"}
+    return Tokens(appended, renamed, prefix=("[gMASK]", "<sop>"), pad_with_unknown=True, stops=stops)
 
 
 CHATGLM = Dialect(
@@ -40,12 +61,15 @@ CHATGLM = Dialect(
     Rule(LAYER + "mlp.dense_4h_to_h", to.DOWN),
     Rule("transformer.encoder.final_layernorm", to.NORM),
     Rule("transformer.output_layer", to.HEAD),
-    Drop("transformer.rotary_pos_emb.inv_freq", "computed from the config"),
+    Drop("transformer.rotary_pos_emb.inv_freq", "computed from the config", buffer=True),
     about="CodeGeeX2, CodeGeeX4 and other models in ChatGLM's layout",
     architecture="GlmForCausalLM",
     own_config=lambda config: "padded_vocab_size" in config,
     tokens=tokens,
-    facts={"rope_ratio_scales": Choice(["positions", "base"], "ChatGLM2 and later releases read rope_ratio differently", known_meaning)},
+    facts={
+        "rope_ratio_scales": Choice(["positions", "base"], "ChatGLM2 and later releases read rope_ratio differently", known_meaning),
+        "role_tokens": Derived(has_roles, "the tokenizer's code or name"),
+    },
     config={
         "vocab_size": Read("padded_vocab_size"),
         "hidden_size": Read(),
@@ -70,4 +94,8 @@ CHATGLM = Dialect(
         "rmsnorm": (True,),
         "post_layer_norm": (True,),
     },
+    known="""
+        multi_query_attention multi_query_group_num rope_ratio
+        apply_query_key_layer_scaling original_rope interleaved_qkv rotary_percent tie_word_embeddings
+    """,
 )  # fmt: skip

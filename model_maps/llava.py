@@ -81,7 +81,7 @@ def processor_files(facts: Facts) -> dict[str, Any]:
 
 LLAVA = Dialect(
     "llava",
-    Drop(("{rest}.rotary_emb.inv_freq", "{rest}.position_ids"), "computed from the config"),
+    Drop(("{rest}.rotary_emb.inv_freq", "{rest}.position_ids"), "computed from the config", buffer=True),
     Rule("model.embed_tokens", "language_model.model.embed_tokens", layout=WITH_IMAGE_ROW),
     Rule("model.layers.{rest}", "language_model.model.layers.{rest}"),
     Rule("model.norm", "language_model.model.norm"),
@@ -117,5 +117,8 @@ LLAVA = Dialect(
         "mm_projector_type": ("linear", "identity", "mlp1x_gelu", "mlp2x_gelu"),
         "image_aspect_ratio": ("square", "pad", "anyres"),
         "s2": (),
+        "mm_resampler_type": (),
     },
+    known=" ".join([*TEXT_KEYS, "sliding_window mm_newline_position use_pos_skipping pos_skipping_range s2_scales mm_perceiver_*"]),
+    leaves_behind={"mm_projector.bin": "the projector of the first stage, which LLaVA does not load beside a later one"},
 )  # fmt: skip

@@ -3,7 +3,7 @@
 from typing import Any
 
 from model_maps import decoder as to
-from porting.rules import Cut, Facts, Fused, Read, Rule, Transposed
+from porting.rules import Cut, Derived, Facts, Fused, Read, Rule, Transposed
 
 LAYER = "{model}.layers.{n}."
 T = Transposed()
@@ -15,6 +15,21 @@ GATE_UP_OUTPUTS = Cut(-1, parts=(1, 1))
 def head_is_embedding(facts: Facts) -> bool:
     """A tied head is stored too, as [vocab, hidden]."""
     return facts["tie_word_embeddings"] if facts.recorded is None else facts.settings.get("tie_word_embeddings", False)
+
+
+def rope_parameters(facts: Facts) -> dict[str, Any]:
+    """paddleformers 1.2 writes these, and goes by them."""
+    return dict(facts.settings.get("rope_parameters") or {})
+
+
+def recorded_theta(facts: Facts) -> Read:
+    if rope_parameters(facts).get("rope_theta"):
+        return Read("rope_parameters", convert=lambda rope: float(rope["rope_theta"]))
+    return Read("rope_theta", 1e4, float)
+
+
+def has_plain_rope(facts: Facts) -> bool:
+    return rope_parameters(facts).get("rope_type", "default") == "default"
 
 
 RULES = [
@@ -45,14 +60,16 @@ CONFIG: dict[str, Any] = {
     "head_dim": Read(absent=to.EVEN_HEADS),
     "hidden_act": "silu",
     "rms_norm_eps": Read(absent=1e-6),
-    "rope_theta": Read(absent=1e4, convert=float),
+    "rope_theta": Derived(recorded_theta),
     "max_position_embeddings": Read(),
     "tie_word_embeddings": Read(absent=False),
     "bos_token_id": Read(absent=None),
     "eos_token_id": Read(absent=None),
     "pad_token_id": Read(absent=None),
 }
-SUPPORTED: dict[str, tuple[Any, ...]] = {"hidden_act": ("silu", "swiglu")}
+SUPPORTED: dict[str, Any] = {"hidden_act": ("silu", "swiglu"), "rope_parameters": has_plain_rope}
+KNOWN = "rope_theta quantization_config attention_bias mlp_bias"
+"""Paddle writes a quantization_config for every model. Quantised tensors are known by their names."""
 
 
 def family(facts: Facts) -> str:

@@ -7,7 +7,16 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Unpack
 
 from porting.errors import EnvironmentFailure, PortError, cause_of, did_you_mean
-from porting.options import CheckOptions, MergeOptions, Options, PathLike, PlanOptions, PortOptions, PushOptions
+from porting.options import (
+    CheckOptions,
+    LoadOptions,
+    MergeOptions,
+    Options,
+    PathLike,
+    PlanOptions,
+    PortOptions,
+    PushOptions,
+)
 from porting.quiet import quiet
 from porting.report import Report
 
@@ -74,17 +83,17 @@ def push(model: PathLike, repo: str, **options: Unpack[PushOptions]) -> Report:
         return push(model, repo, parsed)
 
 
-def load(source: PathLike, **options: Unpack[PlanOptions]) -> PreTrainedModel:
+def load(source: PathLike, **options: Unpack[LoadOptions]) -> PreTrainedModel:
     """The transformers model, in memory. Every tensor is accounted for and scanned, but no logits are compared."""
     from porting.jobs.load import load
 
-    with _call(options, PlanOptions) as parsed:
+    with _call(options, LoadOptions) as parsed:
         return load(source, parsed)
 
 
-def state_dict(source: PathLike, **options: Unpack[PlanOptions]) -> Mapping[str, torch.Tensor]:
+def state_dict(source: PathLike, **options: Unpack[LoadOptions]) -> Mapping[str, torch.Tensor]:
     """The tensors that `port` would write, under the same names. Each is read when it is asked for."""
     from porting.jobs.load import state_dict
 
-    with _call(options, PlanOptions) as parsed:
+    with _call(options, LoadOptions) as parsed:
         return state_dict(source, parsed)

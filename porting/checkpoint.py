@@ -14,6 +14,7 @@ from porting import maps
 from porting.errors import BadInput, cause_of, some
 from porting.folders import first_with
 from porting.report import Value
+from porting.rope import in_old_spelling
 from porting.rules import Dialect, Facts
 from porting.sources.base import Saved, Tensors
 from porting.tensors import dtype_name
@@ -84,9 +85,9 @@ class Checkpoint:
             key: Value(value, origin, "--config" if origin == "given" else "config.json")
             for origin, config in configs
             if not dialect.own_config(config)
-            for key, value in _flat_rope(config).items()
+            for key, value in in_old_spelling(config, self.given.set).items()
         }
-        values |= {key: Value(value, "given", "--set") for key, value in _flat_rope(self.given.set).items()}
+        values |= {key: Value(value, "given", "--set") for key, value in in_old_spelling(self.given.set).items()}
         if (named := values.pop("architectures", None)) and named.value:
             values["architecture"] = replace(
                 named, value=named.value[0] if isinstance(named.value, list) else named.value
@@ -102,21 +103,18 @@ class Checkpoint:
             {**(settled or {}), **self.stated()},
             self.saved.framework,
             vocabulary or {},
+            dtypes={without_wrappers(name): dtype_name(tensor.dtype) for name, tensor in self.tensors.items()},
+            config=self.config or {},
+            text=self._text_beside,
         )
+
+    def _text_beside(self, name: str) -> str:
+        folder = first_with(self.saved.beside, name)
+        return folder.text(folder.confined(name)) if folder else ""
 
 
 def without_wrappers(name: str) -> str:
     return WRAPPERS.sub("", name)
-
-
-def _flat_rope(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Maps speak of rope_theta and rope_scaling, which transformers 5 keeps in one dict."""
-    flat = dict(config)
-    if isinstance(rope := flat.pop("rope_parameters", None), dict):
-        apart = {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
-        scaling = {key: value for key, value in rope.items() if key not in apart}
-        flat |= apart | {"rope_scaling": None if scaling.get("rope_type", "default") == "default" else scaling}
-    return flat
 
 
 def join_ranks(label: str, saved: Saved, given: Given) -> Checkpoint:
@@ -194,6 +192,7 @@ def _joined(checkpoint: Checkpoint, facts: Facts) -> Tensors:
                 problems[
                     f"{checkpoint.label}: {name} cannot be joined: {cause_of(error)}. Use the files of one save."
                 ] = None
+    problems |= {f"{checkpoint.label}: {question.ask(key)}": None for key, question in facts.open.items()}
     if unknown:
         problems[
             f"{checkpoint.label}: the map {checkpoint.dialect.name} does not know how these are spread over the ranks: "

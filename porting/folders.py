@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import json
 import os
 import re
@@ -51,22 +52,31 @@ def _bounded(values: Any) -> Any:
 
 
 class Folder:
-    def __init__(self, path: Path) -> None:
+    keeps_times = True
+    """Whether a file's time says when it was written."""
+
+    def __init__(self, path: Path, opened: set[Path] | None = None) -> None:
         self.path = path
+        self.opened = set() if opened is None else opened
+        """The files that were asked for, shared with every folder that is reached from this one."""
 
     def __str__(self) -> str:
         return str(self.path)
 
     def __truediv__(self, name: str) -> Folder:
-        return Folder(self.path / name)
+        return Folder(self.path / name, self.opened)
 
     @property
     def parent(self) -> Folder:
-        return Folder(Path(os.path.abspath(self.path)).parent)
+        return Folder(self.absolute.parent, self.opened)
 
     @property
     def name(self) -> str:
-        return Path(os.path.abspath(self.path)).name
+        return self.absolute.name
+
+    @property
+    def absolute(self) -> Path:
+        return Path(os.path.abspath(self.path))
 
     @cached_property
     def _listing(self) -> dict[str, bool]:
@@ -94,7 +104,9 @@ class Folder:
         return self._matching(pattern, folders=True)
 
     def files(self, names: Iterable[str], may_be_empty: bool = False) -> list[File]:
-        files = [File.at(path) for path in self._fetch(list(names))]
+        names = list(names)
+        self.opened.update(self.absolute / name for name in names)
+        files = [File.at(path) for path in self._fetch(names)]
         for file in files:
             if not (file.size or may_be_empty):
                 raise damaged(file.path, "the file is empty")
@@ -102,8 +114,18 @@ class Folder:
                 raise BadInput(f"{file.path}: this is a Git LFS pointer, not the file. Run `git lfs pull`.")
         return files
 
+    def unrecorded(self) -> Folder:
+        """The same folder, for a look at files that does not count as using them."""
+        twin = copy.copy(self)
+        twin.opened = set()
+        return twin
+
     def file(self, name: str, may_be_empty: bool = False) -> File:
         return self.files([name], may_be_empty)[0]
+
+    def content(self, name: str) -> bytes:
+        file = self.file(name)
+        return bytes(file.bytes_at(0, file.size))
 
     def confined(self, name: str) -> str:
         """A name that the checkpoint itself gave, once it is known not to lead to other people's files."""
@@ -129,15 +151,18 @@ class Folder:
         except UnicodeError as error:
             raise BadInput(f"{file.path}: it is not UTF-8 text. Save it as UTF-8.") from error
 
-    def settings(self, name: str) -> dict[str, Any]:
-        """A JSON or YAML file that holds a mapping."""
+    def parsed(self, name: str) -> Any:
+        """The values in a JSON or YAML file."""
         is_yaml = name.endswith((".yaml", ".yml"))
         text = self.text(name, limits.YAML_BYTES if is_yaml else limits.HEADER_BYTES)
         try:
-            values = parse_yaml(text) if is_yaml else json.loads(text)
+            return parse_yaml(text) if is_yaml else json.loads(text)
         except (ValueError, RecursionError, yaml.YAMLError) as error:
             kind = "YAML" if is_yaml else "JSON"
             raise BadInput(f"{self}/{name}: it is not valid {kind} ({cause_of(error)}). Correct it.") from error
+
+    def settings(self, name: str) -> dict[str, Any]:
+        values = self.parsed(name)
         if not isinstance(values, dict):
             raise damaged(f"{self}/{name}", "it does not hold a mapping of settings")
         return values

@@ -4,7 +4,6 @@ import importlib
 import pkgutil
 import runpy
 import traceback
-from collections.abc import Iterable
 from functools import cache
 from importlib.metadata import entry_points
 from pathlib import Path
@@ -12,28 +11,35 @@ from typing import Any
 
 from porting.errors import BadInput, PortError, cause_of, did_you_mean
 from porting.options import PathLike
-from porting.rules import Dialect
+from porting.rules import Dialect, TokenizerFamily
 
 ENTRY_POINT_GROUP = "port_model.maps"
 
 
-def _among(values: Iterable[Any]) -> list[Dialect]:
-    return [value for value in values if isinstance(value, Dialect)]
-
-
-def _offered_by(loaded: Any) -> list[Dialect]:
+def _offered_by(loaded: Any) -> list[Any]:
     """An entry point names a dialect, a module, or a package. Model code in it is not imported."""
-    if isinstance(loaded, Dialect):
+    if isinstance(loaded, Dialect | TokenizerFamily):
         return [loaded]
-    inner = pkgutil.iter_modules(getattr(loaded, "__path__", []))
-    names = [f"{loaded.__name__}.{module.name}" for module in inner if not module.name.startswith("modeling_")]
-    return _among(vars(loaded).values()) + [d for name in names for d in _offered_by(importlib.import_module(name))]
+    offered = [value for value in vars(loaded).values() if isinstance(value, Dialect | TokenizerFamily)]
+    for module in pkgutil.iter_modules(getattr(loaded, "__path__", [])):
+        if not module.name.startswith("modeling_"):
+            offered += _offered_by(importlib.import_module(f"{loaded.__name__}.{module.name}"))
+    return offered
 
 
 @cache
-def installed() -> list[Dialect]:
+def _offered() -> list[Any]:
+    """Other packages come first, so that they can replace what is built in."""
     points = sorted(entry_points(group=ENTRY_POINT_GROUP), key=lambda point: point.name == "builtin")
-    return list(dict.fromkeys(dialect for point in points for dialect in _offered_by(point.load())))
+    return list(dict.fromkeys(value for point in points for value in _offered_by(point.load())))
+
+
+def installed() -> list[Dialect]:
+    return [value for value in _offered() if isinstance(value, Dialect)]
+
+
+def tokenizer_families() -> list[TokenizerFamily]:
+    return [value for value in _offered() if isinstance(value, TokenizerFamily)]
 
 
 def chosen(name_or_file: PathLike) -> Dialect:
@@ -46,13 +52,14 @@ def chosen(name_or_file: PathLike) -> Dialect:
             f"--map {path} is neither a file nor one of {', '.join(by_name)}.{did_you_mean(str(path), by_name)}"
         )
     try:
-        own = [dialect for dialect in _among(runpy.run_path(str(path)).values()) if dialect not in installed()]
+        defined = runpy.run_path(str(path)).values()
     except PortError:
         raise
     except Exception as error:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
         where = f"{path}, line {lines[-1]}" if lines else path
         raise BadInput(f"{where}: {type(error).__name__}: {cause_of(error)}. Correct the map.") from error
+    own = [value for value in defined if isinstance(value, Dialect) and value not in installed()]
     if len(own) != 1:
         raise BadInput(f"{path}: it must define one Dialect, and defines {len(own)}. See docs/maps.md.")
     if doubts := [f"{path}: review the rule for {rule.source}: {rule.doubt}" for rule in own[0].rules if rule.doubt]:

@@ -30,6 +30,7 @@ class ReadOptions(Watched, total=False):
     map: PathLike | None
     set: Mapping[str, Any]
     drop: Sequence[str]
+    ignore_setting: Sequence[str]
     dtype: Any
 
 
@@ -37,6 +38,10 @@ class PlanOptions(ReadOptions, total=False):
     tokenizer: PathLike | None
     vision_tower: PathLike | None
     trust_remote_code: bool
+
+
+class LoadOptions(PlanOptions, total=False):
+    verify: bool
 
 
 class CheckOptions(PlanOptions, total=False):
@@ -83,6 +88,7 @@ class Options:
     map: PathLike | None = None
     set: Mapping[str, Any] = field(default_factory=dict)
     drop: Sequence[str] = ()
+    ignore_setting: Sequence[str] = ()
     dtype: Any = None
     progress: Progress | None = None
     tokenizer: PathLike | None = None
@@ -114,7 +120,7 @@ class Options:
                 raise BadInput(f"--dtype {name} is unknown. Use float32, float16 or bfloat16.")
         if {"dtype", "torch_dtype"} & self.set.keys():
             raise BadInput("The config's dtype follows the weights. Use --dtype in place of that --set.")
-        self.drop = [self.drop] if isinstance(self.drop, str) else list(self.drop)
+        self.drop, self.ignore_setting = _listed(self.drop), _listed(self.ignore_setting)
         self.tag = None if self.tag is None else str(self.tag)
         self.shard_bytes = _bytes(self.max_shard_size)
         if self.workers is not None and self.workers < 1:
@@ -132,6 +138,10 @@ class Options:
     def tell(self, stage: str, done: int = 0, total: int = 0) -> None:
         if self.progress:
             self.progress(stage, done, total)
+
+
+def _listed(names: Sequence[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)
 
 
 def _bytes(size: int | str) -> int:

@@ -13,6 +13,7 @@ from porting.version import VERSION
 FORMAT_VERSION = 1
 FILE_NAME = "port_report.json"
 Origin = Literal["read", "derived", "given", "assumed", "tested"]
+Fate = Literal["used", "carried", "left behind"]
 Status = Literal["passed", "failed", "skipped"]
 
 
@@ -40,6 +41,16 @@ class Tensor:
     shape: list[int]
     dtype: str
     origin: str
+
+
+@dataclass(frozen=True)
+class InputFile:
+    role: str
+    """Of the input that it belongs to."""
+    name: str
+    """Relative to that input. A name that ends in a slash stands for a whole folder."""
+    fate: Fate
+    reason: str = ""
 
 
 @dataclass
@@ -74,6 +85,8 @@ class Report:
     tensors: dict[str, Tensor] = field(default_factory=dict)
     unmatched_source: dict[str, list[int]] = field(default_factory=dict)
     unmatched_target: dict[str, list[int]] = field(default_factory=dict)
+    files: list[InputFile] = field(default_factory=list)
+    ignored_settings: dict[str, str] = field(default_factory=dict)
     # These describe one run on one machine, and are not stored.
     output: str | None = None
     pushed_to: str | None = None
@@ -87,7 +100,10 @@ class Report:
         return next((check for check in self.checks if check.name == name), None)
 
     def to_json(self, stored: bool = False) -> str:
-        values = {key: value for key, value in vars(self).items() if not (stored and key in OF_ONE_RUN)}
+        values = dict(vars(self))
+        if stored:
+            left_out = [*OF_ONE_RUN, *(key for key in ONLY_IF_FILLED if not values[key])]
+            values = {key: value for key, value in values.items() if key not in left_out}
         return json.dumps(values, indent=1, default=asdict) + "\n"
 
     @classmethod
@@ -100,6 +116,7 @@ class Report:
                 raise BadInput(f"{path}: a later release of port-model wrote it. Upgrade port-model.")
             report = cls(**{field.name: values[field.name] for field in fields(cls) if field.name in values})
             report.inputs = [Input(**entry) for entry in values["inputs"]]
+            report.files = [InputFile(**entry) for entry in values.get("files", ())]
             report.checks = [Check(**entry) for entry in values["checks"]]
             report.config = {key: Value(**entry) for key, entry in values["config"].items()}
             report.tensors = {key: Tensor(**entry) for key, entry in values["tensors"].items()}
@@ -107,3 +124,4 @@ class Report:
 
 
 OF_ONE_RUN = ("output", "pushed_to", "resumed_shards")
+ONLY_IF_FILLED = ("files", "ignored_settings")

@@ -252,3 +252,25 @@ def write_mindformers(folder, state, config, layout):
         f"    tie_word_embeddings: {config['tie_word_embeddings']}\n"
     )
     return folder
+
+
+def edit_megatron(checkpoint, rename=str, tensor=lambda name, value: value, **args):
+    def change(saved):
+        vars(saved["args"]).update(args)
+        saved["model"] = {
+            rename(name): value if value is None else tensor(name, value) for name, value in saved["model"].items()
+        }
+
+    for file in checkpoint.folder.rglob("model_optim_rng.pt"):
+        edit_torch(file, change)
+
+
+def trained(model, folder, **settings):
+    import peft
+
+    torch.manual_seed(0)
+    adapted = peft.get_peft_model(model, peft.LoraConfig(r=4, lora_alpha=6, **settings))
+    for parameter in adapted.parameters():
+        parameter.data += 0.2 * torch.randn_like(parameter) * parameter.requires_grad
+    adapted.save_pretrained(folder, save_embedding_layers=model.config.vocab_size == 99)
+    return adapted.eval()

@@ -7,8 +7,8 @@ from support import ROOT
 
 # Each may import those before it.
 ORDER = """
-    version limits errors publishable quiet options report tensors integrity containers folders sources rules maps checkpoint
-    overlays target tokenizer hub inputs plan writer checks jobs api cli
+    version limits errors rope publishable quiet options unknown_settings report tensors integrity containers folders sources rules maps checkpoint
+    overlays files target tokenizer hub inputs plan writer checks jobs api cli
 """.split()  # noqa: SIM905
 NEVER = {
     "writer": {"plan", "target", "checkpoint", "sources"},

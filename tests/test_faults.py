@@ -119,6 +119,7 @@ BROKEN_FIELDS = [
 
 @pytest.mark.parametrize(("case", "name", "key", "value"), BROKEN_FIELDS, ids=lambda value: str(value)[:24])
 def test_a_broken_config_field_is_caught(monkeypatch, out, case, name, key, value):
+    monkeypatch.setattr(dialect(name), "known", "*")  # or the setting that is no longer read would stop the run
     monkeypatch.setitem(dialect(name).config, key, value)
     failure(case, out)
 

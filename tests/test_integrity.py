@@ -136,7 +136,7 @@ def test_a_torch_file_without_crcs_is_sound(pickled, out):
         torch.save(state, pickled)
     finally:
         torch.serialization.set_crc32_options(True)
-    assert porting.port(pickled.parent, out).check("source").status == "skipped"
+    assert porting.port(pickled.parent, out).check("source") is None
     assert same_weights(weights(out), state)
 
 

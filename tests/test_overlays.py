@@ -1,14 +1,26 @@
 """Deltas, LoRA against peft's own forward pass, and LLaVA."""
 
+import json
 import shutil
 
-import peft
 import pytest
 import torch
 import transformers
 from PIL import Image
 from safetensors.torch import load_file, save_file
-from support import CASES, Case, edit_json, load, logits_of, read_json, same_weights, tiny, weights, write_meta
+from support import (
+    CASES,
+    Case,
+    edit_json,
+    load,
+    logits_of,
+    read_json,
+    same_weights,
+    tiny,
+    trained,
+    weights,
+    write_meta,
+)
 
 import porting
 
@@ -45,15 +57,6 @@ def test_a_base_that_does_not_fit_is_refused(tmp_path, out, base, misfit):
 def test_a_delta_given_as_the_source_is_spotted(out):
     with pytest.raises(porting.BadInput, match="this is a delta"):
         porting.port(CASES / "delta-vicuna-v0-pad/delta", out, verify=False)
-
-
-def trained(model, folder, **settings):
-    torch.manual_seed(0)
-    adapted = peft.get_peft_model(model, peft.LoraConfig(r=4, lora_alpha=6, **settings))
-    for parameter in adapted.parameters():
-        parameter.data += 0.2 * torch.randn_like(parameter) * parameter.requires_grad
-    adapted.save_pretrained(folder, save_embedding_layers=model.config.vocab_size == 99)
-    return adapted.eval()
 
 
 TIED = {"tie_word_embeddings": True}
@@ -176,14 +179,27 @@ def test_a_lora_in_transformers_names_is_not_laid_on_paddles_transposed_matrices
         porting.merge(paddle.source, tmp_path / "merged", lora=tmp_path / "lora")
 
 
-def test_merge_parts_a_tied_head_from_an_adapted_embedding(tmp_path, out):
-    model = tiny(**TIED)
+@pytest.mark.parametrize(
+    ("name", "embedding"),
+    [
+        ("LlamaForCausalLM", "model.embed_tokens"),
+        ("GemmaForCausalLM", "model.embed_tokens"),
+        ("GPT2LMHeadModel", "transformer.wte"),
+    ],
+)
+def test_merge_parts_a_tied_head_from_an_adapted_embedding(tmp_path, out, name, embedding):
+    model = tiny(name, **TIED)
     model.save_pretrained(tmp_path / "base")
+    if name != "LlamaForCausalLM":  # these tie by default, and older releases then leave the key out
+        config = read_json(tmp_path / "base/config.json")
+        config.pop("tie_word_embeddings", None)
+        (tmp_path / "base/config.json").write_text(json.dumps(config))
     before = model.lm_head.weight.clone()
-    trained(model, tmp_path / "lora", target_modules=["embed_tokens"])
-    porting.merge(tmp_path / "base", out, lora=tmp_path / "lora")
+    trained(model, tmp_path / "lora", target_modules=[embedding.rpartition(".")[2]])
+    report = porting.merge(tmp_path / "base", out, lora=tmp_path / "lora")
     assert torch.equal(weights(out)["lm_head.weight"], before)
-    assert not torch.equal(weights(out)["model.embed_tokens.weight"], before)
+    assert not torch.equal(weights(out)[f"{embedding}.weight"], before)
+    assert "tie_word_embeddings false" in report.notes[-1]
 
 
 def test_a_delta_brings_new_rows_and_tensors_of_its_own_as_final_values(out):

@@ -14,6 +14,7 @@ from support import (
     CASES,
     Case,
     edit_json,
+    edit_megatron,
     edit_torch,
     load,
     logits_of,
@@ -93,11 +94,9 @@ def test_stage_0_takes_the_module_and_a_wrappers_prefix_goes(tmp_path, out):
     assert same_weights(weights(out), model.state_dict())
 
 
-def test_latest_decides_unless_a_tag_is_given_and_an_export_never_does(case, out):
+def test_latest_decides_unless_a_tag_is_given(case, out):
     checkpoint = case("zero3-gpt2")
     shutil.copytree(CASES / "zero1-frozen/source/global_step1", checkpoint.source / "global_step10")
-    tiny().save_pretrained(out.with_name("export"))
-    shutil.copy(out.with_name("export") / "model.safetensors", checkpoint.source)
     checkpoint.port(out)
     assert checkpoint.error(out) < 1e-4
     assert "ZeRO-1" in porting.inspect(checkpoint.source, tag=10).inputs[0].format
@@ -170,7 +169,7 @@ def test_llama_3_2_gets_its_own_rope_factor(case, dim, layers, factor):
     checkpoint = case("meta-llama31-scaled-rope")
     edit_json(checkpoint.file("params.json"), dim=dim, n_layers=layers, head_dim=16)
     scaling = porting.inspect(checkpoint.source).config["rope_scaling"]
-    assert (scaling.value["factor"], scaling.origin) == (factor, "derived")
+    assert (scaling.value["factor"], scaling.origin) == (factor, "assumed")
 
 
 def test_metas_names_in_another_container_need_their_config(tmp_path, out):
@@ -182,17 +181,6 @@ def test_metas_names_in_another_container_need_their_config(tmp_path, out):
     model.config.save_pretrained(tmp_path / "config")
     assert porting.port(source, out, config=tmp_path / "config").check("logits").status == "passed"
     assert torch.equal(logits_of(load(out)), logits_of(model))
-
-
-def edit_megatron(checkpoint, rename=str, tensor=lambda name, value: value, **args):
-    def change(saved):
-        vars(saved["args"]).update(args)
-        saved["model"] = {
-            rename(name): value if value is None else tensor(name, value) for name, value in saved["model"].items()
-        }
-
-    for file in checkpoint.folder.rglob("model_optim_rng.pt"):
-        edit_torch(file, change)
 
 
 def test_zero_centred_norms_are_stored_exactly(case, out):

@@ -8,7 +8,7 @@ import pytest
 import sentencepiece
 import tokenizers
 import transformers
-from support import CASES, Case, downloaded, edit_json, read_json, tiny
+from support import CASES, Case, downloaded, edit_json, read_json, tiny, write_mindformers
 
 import porting
 from porting.folders import Folder
@@ -126,7 +126,7 @@ def test_chatglm2_gets_its_prefix_without_cutting_words(tmp_path, out):
         "auto_map": {"AutoTokenizer": ["tokenization_chatglm.ChatGLMTokenizer", None]},
     }
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
-    ours = converted(tmp_path, chosen("chatglm").tokens({"vocab_size": 65024}), out)
+    ours = converted(tmp_path, chosen("chatglm").tokens({"vocab_size": 65024, "role_tokens": False}), out)
     text = "people are sopping"
     assert ours(text).input_ids == [341, 343, *sentencepiece.SentencePieceProcessor(str(SENTENCEPIECE)).encode(text)]
 
@@ -151,3 +151,56 @@ def test_mistrals_tekken_file_is_converted(tmp_path, out):
     (source / "tekken.json").write_text(json.dumps({"config": config, "vocab": vocabulary}))
     assert porting.port(source, out).check("tokenizer").status == "passed"
     assert loaded(out)("a").input_ids == [1, 117]
+
+
+@pytest.mark.parametrize(
+    ("name", "code", "has_roles", "origin"),
+    [
+        ("THUDM/chatglm3-6b", None, True, None),
+        ("THUDM/chatglm2-6b", None, False, None),
+        ("THUDM/chatglm2-6b", 'roles = ["<|observation|>"]', True, None),
+        ("tuned", 'special = ["[MASK]"]', False, None),
+        ("tuned", None, True, "assumed"),
+    ],
+)
+def test_chatglm3s_roles_exist_only_in_its_code(case, out, name, code, has_roles, origin):
+    checkpoint = case("quiet-chatglm3-role-tokens")
+    edit_json(checkpoint.source / "tokenizer_config.json", name_or_path=name)
+    edit_json(checkpoint.source / "config.json", _name_or_path=name)
+    if code:
+        (checkpoint.source / "tokenization_chatglm.py").write_text(code)
+    report, probe = checkpoint.port(out), checkpoint.record["tokenizer_probe"]
+    assert (loaded(out)(probe["text"]).input_ids == probe["ids"]) == has_roles
+    assert read_json(out / "generation_config.json")["eos_token_id"] == ([2, 66, 68] if has_roles else 2)
+    assert getattr(report.config.get("role_tokens"), "origin", None) == origin
+
+
+@pytest.mark.parametrize(
+    ("name", "tokenizer", "last_token"),
+    [
+        ("Qwen2ForCausalLM", {}, "<|im_end|>"),
+        ("Qwen2ForCausalLM", {"auto_register": "qwen2_5_tokenizer.Qwen2Tokenizer"}, "<|file_sep|>"),
+        ("Qwen3ForCausalLM", None, "</think>"),
+    ],
+)
+def test_qwens_bare_vocabulary_gets_its_pattern_and_its_tokens(tmp_path, out, name, tokenizer, last_token):
+    source, model = tmp_path / "source", tiny(name, vocab_size=288)
+    if tokenizer is None:
+        model.save_pretrained(source)
+    else:
+        write_mindformers(source, model.state_dict(), model.config.to_dict() | {"rope_theta": 1e4}, "pairs")
+        block = {"type": "Qwen2Tokenizer", "eos_token": "<|im_end|>", "unk_token": "None", "chat_template": "T"}
+        with (source / "run.yaml").open("a") as run:
+            run.write(f"processor: {json.dumps({'tokenizer': block | tokenizer})}\n")
+    pieces = [*sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), ".Ċ", "12"]
+    (source / "vocab.json").write_text(json.dumps({piece: number for number, piece in enumerate(pieces)}))
+    (source / "merges.txt").write_text("#version: 0.2\n. Ċ\n1 2\n")
+    porting.port(source, out)
+    ours = loaded(out)
+    # GPT-2's pattern would part the stop from the newline, and join the digits.
+    assert ours.tokenize("a.\n12<|im_start|>") == ["a", ".Ċ", "1", "2", "<|im_start|>"]
+    assert ours.convert_tokens_to_ids(["<|endoftext|>", "<|im_end|>"]) == [258, 260]
+    assert ours.convert_ids_to_tokens(len(ours) - 1) == last_token
+    assert (ours.eos_token, ours.chat_template) == (
+        ("<|endoftext|>", None) if tokenizer is None else ("<|im_end|>", "T")
+    )

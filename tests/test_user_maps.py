@@ -80,7 +80,7 @@ def test_a_package_offers_its_map_through_an_entry_point(monkeypatch, tmp_path, 
         .replace("    config={", "    recognises=lambda facts: 'block_size' in facts.settings,\n    config={")
     )
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(maps, "installed", maps.installed.__wrapped__)
+    monkeypatch.setattr(maps, "_offered", maps._offered.__wrapped__)
     assert porting.port(write_nanogpt(tmp_path / "ckpt.pt", tiny("GPT2LMHeadModel")), out).map == "nanogpt"
 
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from porting.rules import (
-    COLUMNS, ROWS, Assumed, Choice, Cut, Derived, Dialect, Drop, Facts, Fused, Rows, Rule, Tokens, Transposed,
+    COLUMNS, ROWS, Assumed, Choice, Cut, Derived, Dialect, Drop, Facts, Fused, Read, Rows, Rule, Tokens, Transposed,
 )  # fmt: skip
 
 LAYER, TOP = "model.layers.{n}.", "model.top_query_layer."
@@ -54,8 +54,12 @@ def head_counts(facts: Facts) -> list[int]:
     return [width // size for size in sizes if width % size == 0]
 
 
-def known_heads(facts: Facts) -> int | None:
-    return facts.settings.get("num_attention_heads", RELEASED_HEADS if facts["hidden_size"] == RELEASED_WIDTH else None)
+def known_heads(facts: Facts) -> Read | Assumed | None:
+    if facts.settings.get("num_attention_heads"):
+        return Read()
+    return (
+        Assumed(RELEASED_HEADS, "the released model has this width") if facts["hidden_size"] == RELEASED_WIDTH else None
+    )
 
 
 def config(words: str, positions: str, layer: str) -> dict[str, Any]:
@@ -65,7 +69,7 @@ def config(words: str, positions: str, layer: str) -> dict[str, Any]:
         "max_position_embeddings": Rows(positions),
         "num_hidden_layers": Derived(lambda facts: facts.count(layer + "{rest}") + 1, "the layers, with the top one"),
         "num_attention_heads": Choice(head_counts, "the files do not record the number of heads", known_heads),
-        "layer_norm_eps": Assumed(lambda facts: facts.settings.get("layernorm_epsilon", 1e-5), "the released model's"),
+        "layer_norm_eps": Read("layernorm_epsilon", Assumed(1e-5, "the released model's")),
         "tie_word_embeddings": True,
     }
 
@@ -74,6 +78,12 @@ SHARED: dict[str, Any] = {
     "architecture": "CodeGeeXForCausalLM",
     "code": "model_maps.codegeex.modeling_codegeex",
     "tokens": lambda facts: TOKENS,
+    "supported": {"apply_residual_connection_post_layernorm": (), "compress": ()},
+    # The model's code reads none of the last three.
+    "known": """
+        num_attention_heads ffn_hidden_size kv_channels max_position_embeddings reset_position_ids reset_attention_mask
+        scattered_embeddings biencoder_* retriever_* scale_embeddings openai_gelu apply_query_key_layer_scaling
+    """,
 }
 
 CODEGEEX = Dialect(
@@ -98,7 +108,7 @@ CODEGEEX_MINDSPORE = Dialect(
     mindspore_block("backbone.blocks.{n}.", LAYER),
     mindspore_norm("backbone.layernorm", "model.norm"),
     mindspore_block("backbone.top_query_layer.", TOP),
-    Drop(("{rest}.key_past", "{rest}.value_past"), "a cache of inference"),
+    Drop(("{rest}.key_past", "{rest}.value_past"), "a cache of inference", buffer=True),
     about="CodeGeeX-13B under its original MindSpore names",
     config={
         **config(

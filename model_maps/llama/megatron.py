@@ -1,11 +1,12 @@
-"""Llama, Qwen2, Qwen3, Mixtral and Qwen3-MoE under Megatron's names, which newer mindformers models share."""
+"""Llama, Qwen2, Qwen3, Mixtral and Qwen3-MoE under Megatron's names."""
 
 from typing import Any
 
 from model_maps import decoder as to
+from model_maps.llama import megatron_args as args_of
 from porting.rules import (
-    COLUMNS, ROWS, Alternating, Choice, Cut, Derived, Dialect, Facts, Fused, Layout, Only, PlusOne, Read, Resized,
-    RopePairs, Rows, Rule, Unsupported,
+    COLUMNS, ROWS, Choice, Cut, Derived, Dialect, Facts, Fused, Layout, Only, PlusOne, Read, Resized,
+    RopePairs, Rule, Unsupported,
 )  # fmt: skip
 
 LAYER, OLD = "decoder.layers.{n}.", "language_model.encoder.layers.{n}."
@@ -13,8 +14,8 @@ EMBEDDING = ("embedding.word_embeddings", "language_model.embedding.word_embeddi
 QKV = (LAYER + "self_attention.linear_qkv", OLD + "self_attention.query_key_value")
 EXPERT = LAYER + "mlp.experts.local_experts.{e}."
 QWEN_EXPERT = to.LAYER + "mlp.experts.{e}."
-GATE_UP_ROWS = Cut(0, parts=(1, 1))
-EXPERT_ROWS, EXPERT_COLUMNS = Cut(0, parts=(1, 1), some_ranks=True), Cut(1, some_ranks=True)
+FC1 = (LAYER + "mlp.linear_fc1", OLD + "mlp.dense_h_to_4h")
+FC2 = (LAYER + "mlp.linear_fc2", OLD + "mlp.dense_4h_to_h")
 ZERO_CENTRED = Only(
     lambda f: f.settings.get("layernorm_zero_centered_gamma") or f.settings.get("apply_layernorm_1p"), PlusOne()
 )
@@ -22,7 +23,46 @@ INTERLEAVED = Only(lambda facts: facts.settings.get("rotary_interleaved"), RopeP
 MOE, MIXTRAL, QWEN3_MOE = to.is_a("Mixtral", "Qwen3Moe"), to.is_a("Mixtral"), to.is_a("Qwen3Moe")
 
 
-def rules(qkv: Layout, gate_up: Layout) -> list[Rule]:
+def halves(first: tuple[str, ...], second: tuple[str, ...], facts: Facts) -> tuple[int, ...]:
+    """A gated MLP's first matrix has two rows for each column of its second. No setting says so in every stack."""
+    first, second = (tuple(name + ".weight" for name in names) for names in (first, second))
+    return (1, 1) if facts.shape(*first)[0] == 2 * facts.shape(*second)[1] else (1,)
+
+
+def known_glu_rows(facts: Facts) -> str | None:
+    """Only Transformer Engine's grouped experts interleave. Core 0.20 saves them so and 0.21 does not, both as 3.1."""
+    args = facts.settings
+    is_grouped = args.get("moe_grouped_gemm") and not args.get("moe_use_legacy_grouped_gemm")
+    if not (args.get("moe_mlp_glu_interleave_size") and is_grouped) or args.get("transformer_impl") == "local":
+        return "stacked"
+    return "interleaved" if args["checkpoint_version"] < 3.1 else None
+
+
+def expert_halves(facts: Facts) -> tuple[int, ...]:
+    if facts["glu_rows"] == "interleaved":
+        return (1,)
+    return halves((EXPERT + "linear_fc1",), (EXPERT + "linear_fc2",), facts)
+
+
+def glu_blocks(tensors: list[Any], facts: Facts) -> list[Any]:
+    """A block of gate rows, then one of up rows, and so on."""
+    args, (fused,) = facts.settings, tensors
+    rows, block = fused.shape[0], args["moe_mlp_glu_interleave_size"]
+    if args["ckpt_format"] == "torch_dist":  # it stores the first halves of all ranks' rows, then the second halves
+        ranks = args.get("expert_tensor_parallel_size") or args.get("tensor_model_parallel_size") or 1
+        half = rows // (2 * ranks)
+        starts = [(part * ranks + rank) * half for rank in range(ranks) for part in (0, 1)]
+        fused = fused.reorder_rows(rows, [start + row for start in starts for row in range(half)])
+    return [fused.reorder_rows(2 * block, range(block)), fused.reorder_rows(2 * block, range(block, 2 * block))]
+
+
+GATE_UP_ROWS = Cut(0, parts=lambda facts: halves(FC1, FC2, facts))
+EXPERT_ROWS = Cut(0, parts=expert_halves, some_ranks=True)
+EXPERT_COLUMNS = Cut(1, whole_bias=True, some_ranks=True)
+EXPERT_GATE_UP = Only(lambda facts: facts["glu_rows"] == "interleaved", glu_blocks, otherwise=Fused((1, 1)))
+
+
+def rules(qkv: Layout, gate_up: Layout, expert_gate_up: Layout) -> list[Rule]:
     return [
         Rule(EMBEDDING, to.EMBEDDING, ROWS, Resized()),
         Rule((LAYER + "input_layernorm", OLD + "input_norm", OLD + "input_layernorm"), to.INPUT_NORM, layout=ZERO_CENTRED),
@@ -33,13 +73,13 @@ def rules(qkv: Layout, gate_up: Layout) -> list[Rule]:
         Rule((LAYER + "self_attention.linear_proj", OLD + "self_attention.dense"), to.OUT, COLUMNS),
         Rule((LAYER + "pre_mlp_layernorm", OLD + "post_attention_norm", OLD + "post_attention_layernorm"), to.MLP_NORM, layout=ZERO_CENTRED),
         Rule(LAYER + "mlp.linear_fc1.layer_norm_weight", to.MLP_NORM + ".weight", layout=ZERO_CENTRED),
-        Rule((LAYER + "mlp.linear_fc1", OLD + "mlp.dense_h_to_4h"), (to.GATE, to.UP), GATE_UP_ROWS, gate_up),
-        Rule((LAYER + "mlp.linear_fc2", OLD + "mlp.dense_4h_to_h"), to.DOWN, COLUMNS),
+        Rule(FC1, (to.GATE, to.UP), GATE_UP_ROWS, gate_up),
+        Rule(FC2, to.DOWN, COLUMNS),
         Rule(LAYER + "mlp.router", to.MIXTRAL_ROUTER, when=MIXTRAL),
-        Rule(EXPERT + "linear_fc1", (to.MIXTRAL_EXPERT + "w1", to.MIXTRAL_EXPERT + "w3"), EXPERT_ROWS, gate_up, MIXTRAL),
+        Rule(EXPERT + "linear_fc1", (to.MIXTRAL_EXPERT + "w1", to.MIXTRAL_EXPERT + "w3"), EXPERT_ROWS, expert_gate_up, MIXTRAL),
         Rule(EXPERT + "linear_fc2", to.MIXTRAL_EXPERT + "w2", EXPERT_COLUMNS, when=MIXTRAL),
         Rule(LAYER + "mlp.router", to.LAYER + "mlp.gate"),
-        Rule(EXPERT + "linear_fc1", (QWEN_EXPERT + "gate_proj", QWEN_EXPERT + "up_proj"), EXPERT_ROWS, gate_up),
+        Rule(EXPERT + "linear_fc1", (QWEN_EXPERT + "gate_proj", QWEN_EXPERT + "up_proj"), EXPERT_ROWS, expert_gate_up),
         Rule(EXPERT + "linear_fc2", QWEN_EXPERT + "down_proj", EXPERT_COLUMNS),
         Rule(("decoder.final_layernorm", "language_model.encoder.final_norm", "language_model.encoder.final_layernorm"), to.NORM, layout=ZERO_CENTRED),
         Rule(("output_layer", "language_model.output_layer", "word_embeddings_for_head"), to.HEAD, ROWS, Resized()),
@@ -66,27 +106,17 @@ def architecture(facts: Facts) -> str:
 def vocab_size(facts: Facts) -> int:
     """Trim only to a size from which Megatron's own padding gives the rows that are stored."""
     args, rows = facts.settings, facts.shape(*EMBEDDING)[0]
+    if args_of.is_swift(facts):  # its padded size is the original model's own
+        return rows
     step = (args.get("make_vocab_size_divisible_by") or 1) * (args.get("tensor_model_parallel_size") or 1)
     recorded = 0 if args.get("tokenizer_type") == "NullTokenizer" else args.get("vocab_size") or 0
     true = max(recorded, max(facts.vocabulary.values(), default=-1) + 1)
     return true if true and -(-true // step) * step == rows else rows
 
 
-def rope_scaling(facts: Facts) -> dict[str, Any] | None:
-    """Some releases record these factors and do not apply them, so a recorded one leaves a choice."""
-    args = facts.settings
-    linear = args.get("rotary_seq_len_interpolation_factor") or 1
-    if args.get("use_rope_scaling"):
-        if linear != 1:
-            raise Unsupported("rotary_seq_len_interpolation_factor", linear, "cannot be combined with use_rope_scaling")
-        return to.llama3_scaling(facts["rope_factor"])
-    return None if linear == 1 else to.linear_scaling(facts["rope_factor"])
-
-
-def rope_factors(facts: Facts) -> list[float]:
-    if facts.settings.get("use_rope_scaling"):
-        return [facts.settings.get("rope_scaling_factor") or 8.0, 8.0]
-    return [facts.settings["rotary_seq_len_interpolation_factor"], 1.0]
+def normalises_routing(facts: Facts) -> bool:
+    """MindSpeed's norm_topk_prob makes the weights sum to 1 even after the softmax."""
+    return not facts.settings.get("moe_router_pre_softmax") or bool(facts.settings.get("norm_topk_prob"))
 
 
 def activation(facts: Facts) -> str:
@@ -95,7 +125,7 @@ def activation(facts: Facts) -> str:
         raise Unsupported("position_embedding_type", args.get("position_embedding_type"), "is not RoPE")
     if not args.get("swiglu"):
         raise Unsupported("swiglu", False, "no Llama-like model has")
-    if MIXTRAL(facts) and args.get("moe_router_pre_softmax"):
+    if MIXTRAL(facts) and not normalises_routing(facts):
         raise Unsupported("moe_router_pre_softmax", True, "Mixtral cannot do")
     return "silu"
 
@@ -112,29 +142,25 @@ BIASES = {
     "attention_bias": Derived(has_qkv_bias, "the tensors", when=to.is_a("Llama", "Qwen3", "Qwen3Moe")),
     "mlp_bias": Derived(has_other_biases, "the tensors", when=to.is_a("Llama")),
 }
-SWITCHED_OFF = """
-    squared_relu openai_gelu quick_geglu glu_linear_offset activation_func_clamp_value softmax_scale window_size
-    apply_residual_connection_post_layernorm multi_latent_attention qk_l2_norm attention_output_gate no_rope_freq
-    experimental_attention_variant linear_attention_type mrope_section is_hybrid_model hybrid_override_pattern
-    hybrid_layer_pattern hybrid_attention_ratio heterogeneous_layers_config_path retro_add_retriever use_mup
-    attention_chunk_size rotary_base_per_layer embedding_multiplier scale_embedding final_logit_softcapping
-    attn_logit_softcapping enable_hyper_connections moe_shared_expert_intermediate_size moe_router_enable_expert_bias
-    moe_router_group_topk moe_router_topk_limited_devices moe_apply_probs_on_input moe_latent_size
-    moe_router_force_load_balancing moe_router_force_biased
-""".split()  # noqa: SIM905
 
 MEGATRON = Dialect(
     "megatron",
-    rules(Fused(to.qkv, groups=to.kv_heads), Fused((1, 1))),
+    rules(Fused(to.qkv, groups=to.kv_heads), Fused((1, 1)), EXPERT_GATE_UP),
     about="Llama, Qwen2, Qwen3, Mixtral and Qwen3-MoE from Megatron-LM",
     recognises=lambda facts: facts.framework == "megatron",
     architecture=Derived(architecture),
     facts={
         "rope_factor": Choice(
-            rope_factors,
-            "whether training applied the recorded RoPE factor",
-            known=lambda facts: rope_factors(facts)[0] if len(set(rope_factors(facts))) == 1 else None,
-        )
+            args_of.rope_factors, "whether training applied this RoPE factor", args_of.known_rope_factor
+        ),
+        "original_rope_theta": Choice(
+            [1e4, 5e5, 1e6],
+            "Pai's converters record 10000 for every model",
+            lambda facts: args_of.original_rope(facts).get("rope_theta"),
+        ),
+        "glu_rows": Choice(
+            ["interleaved", "stacked"], "whether the experts' rows were saved interleaved", known_glu_rows
+        ),
     },
     config={
         "vocab_size": Derived(vocab_size, "the embedding's rows, less padding that is known"),
@@ -152,10 +178,10 @@ MEGATRON = Dialect(
         ),
         "head_dim": Read("kv_channels", absent=to.EVEN_HEADS),
         "hidden_act": Derived(activation, "swiglu"),
-        "rms_norm_eps": Read(("norm_epsilon", "layernorm_epsilon")),
-        "rope_theta": Read(("rotary_base", "rope_theta"), 1e4, float),
-        "rope_scaling": Derived(rope_scaling, "use_rope_scaling and rotary_seq_len_interpolation_factor"),
-        "max_position_embeddings": Read(),
+        "rms_norm_eps": Derived(args_of.norm_epsilon),
+        "rope_theta": Derived(args_of.rope_theta, "the original model's"),
+        "rope_scaling": Derived(args_of.rope_scaling, "the RoPE arguments"),
+        "max_position_embeddings": Derived(args_of.context_length),
         "tie_word_embeddings": Read("untie_embeddings_and_output_weights", True, lambda untied: not untied),
         **BIASES,
         "sliding_window": Derived(None, "Megatron has no window here", when=MIXTRAL),
@@ -163,53 +189,10 @@ MEGATRON = Dialect(
         "num_experts": Read(when=QWEN3_MOE),
         "num_experts_per_tok": Read("moe_router_topk", when=MOE),
         "moe_intermediate_size": Derived(expert_width, "moe_ffn_hidden_size", when=QWEN3_MOE),
-        "norm_topk_prob": Read("moe_router_pre_softmax", True, lambda before: not before, when=QWEN3_MOE),
+        "norm_topk_prob": Derived(normalises_routing, "moe_router_pre_softmax", when=QWEN3_MOE),
         "mlp_only_layers": Derived(dense_layers, "the tensors", when=QWEN3_MOE),
     },
-    supported={
-        **dict.fromkeys(SWITCHED_OFF, ()),
-        "normalization": ("RMSNorm",),
-        "rotary_percent": (1,),
-        "softmax_type": ("vanilla",),
-        "moe_router_score_function": ("softmax",),
-        "moe_router_topk_scaling_factor": (1,),
-        "moe_router_load_balancing_type": ("aux_loss", "seq_aux_loss", "global_aux_loss", "none"),
-    },
-)
-
-MINDFORMERS_CORE = Dialect(
-    "mindformers-mcore",
-    rules(
-        Only(lambda facts: facts["fused_order"] == "interleaved", Fused(to.qkv, groups=to.kv_heads), Fused(to.qkv)),
-        Only(lambda facts: facts["fused_order"] == "interleaved", Alternating(), Fused((1, 1))),
-    ),
-    about="dense Qwen2, Qwen3 and Llama under mindformers' Megatron-style names",
-    recognises=lambda facts: facts.framework == "mindspore" and facts.has(QKV[0]),
-    architecture=Derived(architecture),
-    facts={
-        "fused_order": Choice(["interleaved", "stacked"], "training interleaves the fused rows", first_is_default=True)
-    },
-    config={
-        "vocab_size": Read(absent=Rows(EMBEDDING[0])),
-        "hidden_size": Read(),
-        "intermediate_size": Read(("intermediate_size", "ffn_hidden_size")),
-        "num_hidden_layers": Read(("num_hidden_layers", "num_layers")),
-        "num_attention_heads": Read(("num_attention_heads", "num_heads")),
-        "num_key_value_heads": Read(("num_key_value_heads", "num_query_groups", "n_kv_heads"), absent=to.heads),
-        "head_dim": Derived(
-            lambda facts: facts.shape(LAYER + "self_attention.linear_proj")[1] // to.heads(facts),
-            "the shape of linear_proj",
-        ),
-        "hidden_act": "silu",
-        "rms_norm_eps": Read(("rms_norm_eps", "layernorm_epsilon")),
-        "rope_theta": Read(("rope_theta", "rotary_base"), convert=float),
-        "max_position_embeddings": Read(("max_position_embeddings", "seq_length")),
-        "tie_word_embeddings": Read(absent=False),
-        **BIASES,
-    },
-    supported={
-        **dict.fromkeys([*SWITCHED_OFF, "rope_scaling", "use_sliding_window", "num_experts"], ()),
-        "hidden_act": ("silu", "swiglu", "fusedswiglu"),
-        "position_embedding_type": ("rope",),
-    },
+    supported=args_of.SUPPORTED,
+    known=args_of.known,
+    suspect=args_of.SUSPECT,
 )

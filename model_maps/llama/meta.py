@@ -9,7 +9,9 @@ from porting.rules import (
 
 LAYER = "layers.{n}."
 KV_ROWS = Cut(0, whole=to.kv_rows)  # with more ranks than key/value heads, neighbours hold the same head
+LAYER_FREQUENCIES = LAYER + "attention.inner_attention.rope.freqs"
 LLAMA_3_2 = {(2048, 16), (3072, 28)}
+LLAMA_1_ONLY = {(6656, 60), (8192, 80)}
 
 
 def architecture(facts: Facts) -> str:
@@ -23,30 +25,62 @@ def cut_by_width(facts: Facts) -> bool:
     return facts.shape("tok_embeddings")[1] < facts.shape("norm")[0]
 
 
-def rope_scaling(facts: Facts) -> dict[str, Any] | None:
+def rope_scaling(facts: Facts) -> Any:
     """Llama 3.2 1B and 3B need the factor 32, and only their size tells them from the others."""
-    if not facts.settings.get("use_scaled_rope"):
+    params = facts.settings
+    if not params.get("use_scaled_rope"):
         return None
-    usual = 32 if (facts["hidden_size"], facts["num_hidden_layers"]) in LLAMA_3_2 else 8
-    return to.llama3_scaling(
-        facts.settings.get("rope_scaling_factor", usual), 1, facts.settings.get("rope_high_freq_factor", 4)
-    )
+    high_freq_factor = params.get("rope_high_freq_factor", 4)
+    if factor := params.get("rope_scaling_factor"):
+        return to.llama3_scaling(factor, 1, high_freq_factor)
+    factor = 32 if size(facts) in LLAMA_3_2 else 8
+    return Assumed(to.llama3_scaling(factor, 1, high_freq_factor), "the factor of the release that has this size")
 
 
-def rope_theta(facts: Facts) -> float:
+def size(facts: Facts) -> tuple[int, int]:
+    return facts["hidden_size"], facts["num_hidden_layers"]
+
+
+def usual_theta(facts: Facts) -> Assumed:
     """The first Mistral 7B, known by its window, used 10000; Mistral's code now uses a million."""
-    return 1e4 if to.is_a("Llama")(facts) or facts["sliding_window"] == 4096 else 1e6
+    theta = 1e4 if to.is_a("Llama")(facts) or facts["sliding_window"] == 4096 else 1e6
+    return Assumed(theta, "that of the releases which do not record it")
+
+
+def is_llama_1(facts: Facts) -> bool:
+    """Its epsilon misleads: 65B has Llama 2's, and the first Llama 2 chat has Llama 1's. Llama 2 came in bfloat16."""
+    if facts.has(LAYER_FREQUENCIES) or (size(facts) in LLAMA_1_ONLY and to.kv_heads(facts) == to.heads(facts)):
+        return True
+    dtype = facts.dtypes.get("output.weight")
+    if facts.has("rope.freqs") and dtype in ("float16", "bfloat16"):
+        return dtype == "float16" and to.kv_heads(facts) == to.heads(facts)
+    return facts["rms_norm_eps"] == 1e-6
+
+
+def llama_length(facts: Facts) -> int:
+    if facts["rope_scaling"]:
+        return 131072
+    if facts["rope_theta"] == 1e4:
+        return 2048 if is_llama_1(facts) else 4096
+    return 16384 if facts["rope_theta"] == 1e6 else 8192  # Code Llama, or Llama 3
+
+
+def mistral_length(facts: Facts) -> int:
+    width = facts["hidden_size"]
+    if to.is_a("Mixtral")(facts):
+        return 65536 if width == 6144 else 32768
+    is_nemo = facts["rope_theta"] == 1e6 and (width == 5120 or facts.settings.get("vocab_size") == 131072)
+    is_large = width == 12288
+    return 131072 if is_nemo or is_large else 32768
 
 
 def context_length(facts: Facts) -> int:
-    if recorded := facts.settings.get("max_position_embeddings") or facts.settings.get("max_seq_len"):
-        return recorded
-    if not to.is_a("Llama")(facts):
-        return 32768
-    if facts["rope_scaling"]:
-        return 131072
-    by_base = {1e4: 2048 if facts["rms_norm_eps"] == 1e-6 else 4096, 1e6: 16384}
-    return by_base.get(facts["rope_theta"], 8192)
+    return llama_length(facts) if to.is_a("Llama")(facts) else mistral_length(facts)
+
+
+def has_plain_experts(facts: Facts) -> bool:
+    moe = facts.settings["moe"]
+    return isinstance(moe, dict) and moe.keys() <= {"num_experts", "num_experts_per_tok"}
 
 
 def one_window(window: Any) -> int | None:
@@ -72,7 +106,7 @@ META = Dialect(
     Rule(LAYER + "feed_forward.experts.{e}.{matrix}", to.MIXTRAL_EXPERT + "{matrix}"),
     Rule("norm", to.NORM),
     Rule("output", to.HEAD, ROWS),
-    Drop(("rope.freqs", LAYER + "attention.inner_attention.rope.freqs"), "computed from the config"),
+    Drop(("rope.freqs", LAYER_FREQUENCIES), "computed from the config", buffer=True),
     about="Llama 1 to 3.3, Mistral and Mixtral under Meta's names",
     architecture=Derived(architecture),
     rank_count=lambda facts: to.heads(facts) * facts["head_dim"] // facts.shape(LAYER + "attention.wq")[0],
@@ -88,9 +122,11 @@ META = Dialect(
         "head_dim": Read(absent=to.EVEN_HEADS),
         "hidden_act": "silu",
         "rms_norm_eps": Read("norm_eps"),
-        "rope_theta": Read(absent=rope_theta, convert=float),
-        "rope_scaling": Derived(rope_scaling, "use_scaled_rope and the model's size"),
-        "max_position_embeddings": Assumed(context_length, "the release that the settings suggest"),
+        "rope_theta": Read(absent=usual_theta, convert=float),
+        "rope_scaling": Derived(rope_scaling, "use_scaled_rope"),
+        "max_position_embeddings": Read(
+            ("max_position_embeddings", "max_seq_len"), Assumed(context_length, "the release that the settings suggest")
+        ),
         "sliding_window": Read(
             ("sliding_window", "_sliding_window"), None, one_window, when=to.is_a("Mistral", "Mixtral")
         ),
@@ -101,9 +137,11 @@ META = Dialect(
         ),
     },
     supported={
-        **dict.fromkeys(("moe_args", "quantization_args", "quantization", "lora_args", "lora", "vision_encoder"), ()),
+        **dict.fromkeys(("moe_args", "quantization_args", "quantization", "lora_args", "vision_encoder"), ()),
         **dict.fromkeys(("yarn", "llama_4_scaling", "use_qk_norm", "nope_layer_interval", "attention_chunk_size"), ()),
         "vision_chunk_size": (-1,),
         "vision_num_cross_attention_layers": (-1,),
+        "moe": has_plain_experts,
     },
+    known="ffn_dim_multiplier use_scaled_rope rope_scaling_factor rope_high_freq_factor tied_embeddings",
 )

@@ -1,6 +1,5 @@
 """Llama and Qwen2 as mindformers stores them: Meta's names, but transformers' RoPE order."""
 
-import math
 import re
 from typing import Any
 
@@ -10,6 +9,10 @@ from porting.rules import (
 )  # fmt: skip
 
 LAYER = "model.layers.{n}."
+CACHES = ("{rest}.key_past", "{rest}.value_past", "{rest}.key_cache", "{rest}.value_cache")
+HARMLESS = "qkv_has_bias qkv_concat use_rope_slice use_*attn_mask_compression fine_grain_interleave"
+NEVER_READ = "rotary_emb_base rotary_pct kv_channels max_position_embeddings"
+"""Qwen's recipes have them, and the model does not look."""
 
 
 def release(version: object) -> tuple[int, ...]:
@@ -50,11 +53,7 @@ def rope_scaling(facts: Facts) -> dict[str, Any] | None:
         case "LLAMA3":
             return to.llama3_scaling(**factor)
         case "YARN":
-            growth = 0.1 * math.log(max(factor["factor"], 1))
-            gain = (growth * factor["mscale"] + 1) / (growth * factor["mscale_all_dim"] + 1)
-            kept = {key: float(factor[key]) for key in ("factor", "beta_fast", "beta_slow")}
-            length = factor["original_max_position_embeddings"]
-            return {"rope_type": "yarn", **kept, "attention_factor": gain, "original_max_position_embeddings": length}
+            return to.yarn_scaling(**factor)
     raise Unsupported("extend_method", method(facts))
 
 
@@ -93,8 +92,7 @@ MINDFORMERS = Dialect(
     Rule(LAYER + "feed_forward.w2", to.DOWN),
     Rule("model.norm_out", to.NORM),
     Rule("lm_head", to.HEAD),
-    Drop(("{rest}.key_past", "{rest}.value_past", "{rest}.key_cache", "{rest}.value_cache"), "a cache of inference"),
-    Drop("{entry}", "an entry that the trainer appended"),
+    Drop(CACHES, "a cache of inference", buffer=True),
     about="Llama and Qwen2 from mindformers, fused or not",
     architecture=Derived(architecture),
     facts={
@@ -130,5 +128,6 @@ MINDFORMERS = Dialect(
         "eos_token_id": Read(absent=None),
         "pad_token_id": Read(absent=None),
     },
-    supported={"type": ("LlamaConfig", "Qwen2Config"), "quant_config": (), "quantization_config": ()},
+    supported={"type": ("LlamaConfig", "Qwen2Config"), "quant_config": (), "quantization_config": (), "pet_config": ()},
+    known=f"theta scaling_factor ffn_dim_multiplier attn_proj_has_bias ranks_cutting_qkv {HARMLESS} {NEVER_READ}",
 )

@@ -15,6 +15,15 @@ def scaling_kind(facts: Facts) -> str | None:
     return "llama3" if is_llama3 else facts.settings.get("rope_scaling_type")
 
 
+def is_applied_or_idle(facts: Facts) -> bool:
+    """PaddleNLP looks at no other kind than Llama 3's. Its successor may."""
+    return (
+        not facts.settings["rope_scaling"]
+        or scaling_kind(facts) == "llama3"
+        or "paddleformers_version" not in facts.settings
+    )
+
+
 def rope_theta(facts: Facts) -> float:
     theta, size = paddle.CONFIG["rope_theta"].resolve("rope_theta", facts).value, facts["head_dim"]
     return (
@@ -47,5 +56,13 @@ PADDLENLP = Dialect(
         "rope_theta": Derived(rope_theta, "rope_theta and rope_scaling_type"),
         "rope_scaling": Derived(rope_scaling, "rope_scaling_type and rope_scaling"),
     },
-    supported={**paddle.SUPPORTED, "alibi": (), "use_long_sequence_strategies": (), "use_sliding_window": ()},
+    supported={
+        **paddle.SUPPORTED,
+        "rope_parameters": lambda facts: paddle.has_plain_rope(facts) or scaling_kind(facts) == "llama3",
+        "rope_scaling": is_applied_or_idle,
+        "alibi": (),
+        "use_long_sequence_strategies": (),
+        "use_sliding_window": (),
+    },
+    known=f"{paddle.KNOWN} rope_scaling rope_scaling_type rope_scaling_factor sliding_window max_window_layers",
 )

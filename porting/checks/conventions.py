@@ -122,10 +122,29 @@ class Megatron(Decoder):
         self.eps = self.setting("rms_norm_eps", "norm_epsilon", "layernorm_epsilon")
         self.theta = self.setting("rope_theta", "rotary_base", "rope_theta", absent=1e4)
         self.rotates_pairs = bool(args.get("rotary_interleaved"))
-        if factor := self.given.get("rope_factor"):
-            self.scaling = (
-                _llama3(factor) if args.get("use_rope_scaling") else {"rope_type": "linear", "factor": factor}
+        self.theta = self.given.get("original_rope_theta", self.theta)
+        factor = self.given.get("rope_factor")
+        if scaling := args.get("rope_scaling"):
+            if alpha := scaling.get("alpha"):
+                size = args.get("kv_channels") or args["hidden_size"] // self.heads
+                self.theta = args["rotary_base"] * alpha ** (size / (size - 2))
+            length = args.get("original_max_position_embeddings") or args["max_position_embeddings"]
+            self.scaling = {"original_max_position_embeddings": length, **scaling}
+        elif args.get("rope_scaling_type") == "llama3":
+            shape = ("low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
+            self.scaling = {"rope_type": "llama3", "factor": args["rope_scaling_factor"]} | {k: args[k] for k in shape}
+        elif args.get("rope_scaling_type") == "yarn":
+            prefixed = {k.removeprefix("rope_scaling_"): v for k, v in args.items() if k.startswith("rope_scaling_")}
+            self.scaling = prefixed | {key: args[key] for key in ("beta_fast", "beta_slow") if args.get(key)}
+            ours, whole = (
+                0.1 * prefixed.get(key, usual) * math.log(prefixed["factor"]) + 1
+                for key, usual in (("mscale", 1), ("mscale_all_dim", 0))
             )
+            self.scaling["attention_factor"] = ours / whole
+        elif factor and (args.get("rotary_seq_len_interpolation_factor") or 1) != 1:
+            self.scaling = {"rope_type": "linear", "factor": factor}
+        elif factor:
+            self.scaling = _llama3(factor)
 
     def gain(self, stored: Tensor) -> Tensor:
         return stored + any(self.settings.get(key) for key in ("apply_layernorm_1p", "layernorm_zero_centered_gamma"))
@@ -142,9 +161,14 @@ class Megatron(Decoder):
 
     def swiglu(self, at: str, x: Tensor) -> Tensor:
         fused = self.linear(x, "linear_fc1", "dense_h_to_4h", at=at)
-        return self.linear(
-            self.gated(fused, fused.shape[-1] // 2 if self.alternates else 1), "linear_fc2", "dense_4h_to_h", at=at
-        )
+        blocks = fused.shape[-1] // 2 if self.alternates else 1
+        if "experts" in at and self.given.get("glu_rows") == "interleaved":
+            args = self.settings
+            if args["ckpt_format"] == "torch_dist":
+                ranks = args.get("expert_tensor_parallel_size") or args.get("tensor_model_parallel_size") or 1
+                fused = fused.unflatten(-1, (2, ranks, -1)).transpose(-3, -2).flatten(1)
+            blocks = fused.shape[-1] // (2 * args["moe_mlp_glu_interleave_size"])
+        return self.linear(self.gated(fused, blocks), "linear_fc2", "dense_4h_to_h", at=at)
 
     def mlp(self, layer: str, x: Tensor) -> Tensor:
         at = layer + "mlp."
@@ -153,20 +177,28 @@ class Megatron(Decoder):
         scores, chosen = torch.topk(
             self.linear(x, "router", at=at).softmax(-1), self.setting("num_experts_per_tok", "moe_router_topk")
         )
-        if self.given.get("norm_topk_prob", not self.settings.get("moe_router_pre_softmax")):
+        normalises = not self.settings.get("moe_router_pre_softmax") or self.settings.get("norm_topk_prob")
+        if self.given.get("norm_topk_prob", normalises):
             scores = scores / scores.sum(-1, True)
         return self.routed(x, chosen, scores, lambda n, y: self.swiglu(f"{at}experts.local_experts.{n}.", y))
 
 
 class MindformersCore(Megatron):
     def configure(self) -> None:
-        self.heads = self.setting("num_attention_heads", "num_attention_heads", "num_heads")
+        config = self.settings
+        self.heads = self.setting("num_attention_heads", "num_attention_heads", "num_heads", "n_head")
         self.kv_heads = self.setting(
             "num_key_value_heads", "num_key_value_heads", "num_query_groups", "n_kv_heads", absent=self.heads
         )
-        self.eps = self.setting("rms_norm_eps", "rms_norm_eps", "layernorm_epsilon")
-        self.theta = self.setting("rope_theta", "rope_theta", "rotary_base")
-        self.groups_qkv = self.alternates = self.given["fused_order"] == "interleaved"
+        self.eps = self.setting("rms_norm_eps", "rms_norm_eps", "layernorm_epsilon", "layer_norm_epsilon")
+        self.theta = self.setting("rope_theta", "rope_theta", "rotary_base", "theta")
+        if "fused_order" in self.given:
+            self.groups_qkv = self.alternates = self.given["fused_order"] == "interleaved"
+        elif config.get("use_contiguous_weight_layout") is not None:
+            self.groups_qkv, self.alternates = not config["use_contiguous_weight_layout"], False
+        else:
+            self.groups_qkv = not config.get("use_contiguous_weight_layout_attention")
+            self.alternates = config.get("use_interleaved_weight_layout_mlp", True)
 
 
 class PaddleNLP(Decoder):
@@ -185,6 +217,7 @@ class PaddleNLP(Decoder):
             self.setting("num_key_value_heads", absent=self.heads),
             self.setting("rope_theta", absent=1e4),
         )
+        self.theta = self.given.get("rope_theta") or (config.get("rope_parameters") or {}).get("rope_theta", self.theta)
         kind, factor = config.get("rope_scaling_type"), config.get("rope_scaling_factor")
         if config.get("model_type", self.model) != "llama":
             return

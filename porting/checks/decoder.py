@@ -124,11 +124,15 @@ class Decoder:
             raise NotImplementedError(f"RoPE scaling of the kind {kind}")
         turns = scaling.get("beta_fast", 32), scaling.get("beta_slow", 1)
         first, last = (size * math.log(length / (2 * math.pi * n)) / (2 * math.log(self.theta)) for n in turns)
-        first, last = max(math.floor(first), 0), min(math.ceil(last), size - 1)
+        if scaling.get("truncate", True):
+            first, last = math.floor(first), math.ceil(last)
+        first, last = max(first, 0), min(last, size - 1)
         kept = 1 - ((torch.arange(size // 2) - first) / max(last - first, 1e-3)).clamp(0, 1)
-        return kept * plain + (1 - kept) * slowed, scaling.get("attention_factor") or 0.1 * math.log(
-            scaling["factor"]
-        ) + 1
+        growth = 0.1 * math.log(scaling["factor"])
+        gain = growth + 1
+        if scaling.get("mscale") and scaling.get("mscale_all_dim"):
+            gain = (growth * scaling["mscale"] + 1) / (growth * scaling["mscale_all_dim"] + 1)
+        return kept * plain + (1 - kept) * slowed, scaling.get("attention_factor") or gain
 
     def rotated(self, x: Tensor, positions: Tensor) -> Tensor:
         size = int(x.shape[-1] * self.rotated_share)

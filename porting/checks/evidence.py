@@ -29,9 +29,7 @@ def settle(planner: Planner, bench: Bench | None) -> Plan:
 
 
 def _ask(key: str, plan: Plan) -> str:
-    choice = plan.choices[key]
-    options = " or ".join(f"--set {key}={candidate}" for candidate in choice.candidates[:12])
-    return f"{plan.checkpoint.label}: {key} is open ({choice.about}). Settle it with {options}."
+    return f"{plan.checkpoint.label}: {plan.choices[key].ask(key)}"
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,10 @@ FLAGS = {
     "subfolder": _text("FOLDER", "Inside SOURCE.", "--subfolder"),
     "map": _text("NAME_OR_FILE", "Another map than the detected one, or your own.", "--map"),
     "set": _texts("KEY=VALUE", "A config value or source fact that the files lack or get wrong.", "--set"),
-    "drop": _texts("GLOB", "Source tensors that are no part of the model.", "--drop"),
+    "drop": _texts("GLOB", "Source tensors or files that are no part of the model.", "--drop"),
+    "ignore_setting": _texts(
+        "NAME", "A recorded setting that no map knows and that changes nothing.", "--ignore-setting"
+    ),
     "dtype": _text("DTYPE", "float32, float16 or bfloat16. Default: as stored.", "--dtype"),
     "trust_remote_code": _switch("Run model code that lies in the source.", "--trust-remote-code"),
     "draft_map": _text("FILE", "Write a first map, guessed from names and shapes.", "--draft-map"),

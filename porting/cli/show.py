@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import TextIO
 
+from porting.errors import some
 from porting.report import Check, Report
 
 Line = tuple[str, str]
@@ -60,6 +61,21 @@ def _checks(report: Report, in_full: bool = True) -> Iterator[Line]:
         )
 
 
+def _ignored(report: Report) -> Iterator[Line]:
+    for name, reason in report.ignored_settings.items():
+        yield "Ignored", f"the setting {name} ({reason})"
+
+
+def _files(report: Report) -> Iterator[Line]:
+    for label, fate in (("Carried", "carried"), ("Left", "left behind")):
+        rows = []
+        for entry in report.files:
+            name = entry.name if entry.role == "source" else f"{entry.name} of the {entry.role}"
+            if entry.fate == fate:
+                rows.append(f"{name} - {entry.reason}" if entry.reason else name)
+        yield from _folded(label, rows)
+
+
 def summary(report: Report, loads_from: str | None = None) -> Iterator[Line]:
     yield from _found(report)
     yield from _checks(report)
@@ -70,6 +86,9 @@ def summary(report: Report, loads_from: str | None = None) -> Iterator[Line]:
             "Note",
             f"{kept_by_merge} tensors that transformers does not run were left out; `port-model merge` keeps them.",
         )
+    yield from _ignored(report)
+    if left := [entry.name for entry in report.files if entry.fate == "left behind"]:
+        yield "Left", f"{some(left, 4)} (`port-model inspect` gives the reasons)"
     yield from (("Note", note) for note in report.notes)
     if report.output:
         resumed = f" ({report.resumed_shards} shards were already done)" * bool(report.resumed_shards)
@@ -116,6 +135,8 @@ def plan(report: Report) -> Iterator[Line]:
     yield from _folded("Dropped", (f"{name} - {reason}" for name, reason in report.dropped.items()))
     yield from _folded("Unused", (f"{name} {shape}" for name, shape in report.unmatched_source.items()))
     yield from _folded("Unfilled", (f"{name} {shape}" for name, shape in report.unmatched_target.items()))
+    yield from _files(report)
+    yield from _ignored(report)
     yield from (("Open", f"{key} is {about}") for key, about in report.open.items())
     yield from (("Note", note) for note in report.notes)
     if report.tensors:

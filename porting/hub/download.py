@@ -45,20 +45,24 @@ def _counter(reach: Callable[[int], None]) -> Any:
 
 
 class HubFolder(Folder):
-    def __init__(self, snapshot: Snapshot, inside: PurePosixPath) -> None:
+    keeps_times = False
+
+    def __init__(self, snapshot: Snapshot, inside: PurePosixPath, opened: set[Path] | None = None) -> None:
         cache = Path(constants.HF_HUB_CACHE, "models--" + snapshot.repo.replace("/", "--"), "snapshots")
-        super().__init__(cache / snapshot.commit / inside)
+        super().__init__(cache / snapshot.commit / inside, opened)
         self.snapshot, self.inside = snapshot, inside
 
     def __str__(self) -> str:
         return str(self.snapshot.repo / self.inside)
 
     def __truediv__(self, name: str) -> Folder:
-        return HubFolder(self.snapshot, self.inside / name)
+        return HubFolder(self.snapshot, self.inside / name, self.opened)
 
     @property
     def parent(self) -> Folder:
-        return HubFolder(self.snapshot, self.inside.parent) if self.inside.parts else Folder(Path(os.devnull))
+        return (
+            HubFolder(self.snapshot, self.inside.parent, self.opened) if self.inside.parts else Folder(Path(os.devnull))
+        )
 
     @cached_property
     def _listing(self) -> dict[str, bool]:

@@ -22,6 +22,7 @@ def inspect(source: PathLike, options: Options, draft: PathLike | None = None) -
         report.problems = error.problems
         return report
     plan.describe(report)
+    report.files = inputs.list_files(plan.carried)
     if draft:
         Path(draft).write_text(draft_map(plan), encoding="utf-8")
         report.output = str(draft)

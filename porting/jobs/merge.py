@@ -1,4 +1,4 @@
-"""Join ranks, apply overlays and cast, under the source's own names. transformers is not even imported."""
+"""Join ranks, apply overlays and cast, under the source's own names."""
 
 from contextlib import ExitStack
 from dataclasses import replace
@@ -14,9 +14,10 @@ from porting.jobs.common import SCANNED, write_weights
 from porting.jobs.source_check import SourceCheck
 from porting.options import Options, PathLike
 from porting.overlays.delta import apply_delta, speaks_like
-from porting.overlays.lora import apply_adapter
+from porting.overlays.lora import Adapter, apply_adapter
 from porting.report import Report, Tensor
-from porting.tensors import LazyTensor, dtype_name
+from porting.rules.names import folded
+from porting.tensors import LazyTensor, dtype_name, equal
 from porting.writer.staging import Staging
 from porting.writer.team import Team, team_for
 from porting.writer.torch_file import write_torch
@@ -26,6 +27,8 @@ OTHER_NAMES = "The overlay does not have the base's names. `port-model SOURCE OU
 
 
 def _overlaid(inputs: Inputs) -> Checkpoint:
+    if problems := inputs.problems + inputs.settings.problems:
+        raise BadInput(*problems)
     checkpoint = inputs.base
     if inputs.options.exclude_frozen_parameters:
         frozen = dict.fromkeys(sorted(checkpoint.saved.frozen), "frozen")
@@ -40,8 +43,37 @@ def _overlaid(inputs: Inputs) -> Checkpoint:
     for adapter in inputs.adapters:
         if checkpoint.dialect and not adapter.fits(checkpoint):
             raise BadInput(OTHER_NAMES)
-        checkpoint = apply_adapter(checkpoint, adapter)
+        checkpoint = _with_adapter(inputs, checkpoint, adapter)
     return checkpoint
+
+
+def _with_adapter(inputs: Inputs, checkpoint: Checkpoint, adapter: Adapter) -> Checkpoint:
+    """A tied head is often not stored. An adapter that changes only it, or only the embedding, parts the two."""
+    outside_layers = [name for name in (*adapter.names(), *adapter.replacements) if folded(name) == name]
+    if not outside_layers or checkpoint.dialect:
+        return apply_adapter(checkpoint, adapter)
+    from porting.plan import Planner  # only transformers knows what a class ties
+
+    plan = Planner(inputs, with_tokenizer=False).plan_checkpoint(checkpoint, {})
+    if plan.target is None:
+        if any("head" in name for name in checkpoint.tensors) or not any("embed" in name for name in outside_layers):
+            return apply_adapter(checkpoint, adapter)
+        raise BadInput(
+            f"{adapter.label} changes {some(outside_layers, 2)}, and only the model's config tells whether its head "
+            "is tied to that. Give it with --config."
+        )
+    changed = set(map(plan.target.disk_name, outside_layers))
+    aliases = {
+        alias: checkpoint.tensors[owner]
+        for alias, owner in plan.target.ties.items()
+        if owner in checkpoint.tensors and {alias, owner} & changed
+    }
+    result = apply_adapter(replace(checkpoint, tensors=aliases | checkpoint.tensors), adapter, plan.target.disk_name)
+    for alias in aliases:
+        owner = plan.target.ties[alias]
+        if not equal(result.tensors[alias], result.tensors[owner]):
+            inputs.notes.append(f"The adapter parts {alias} from {owner}. Load these with tie_word_embeddings false.")
+    return result
 
 
 def _stored(checkpoint: Checkpoint, options: Options, report: Report) -> dict[str, LazyTensor]:
@@ -63,6 +95,7 @@ def merge(source: PathLike, output: PathLike, options: Options) -> Report:
     if unknown := options.set.keys() - (checkpoint.dialect.table if checkpoint.dialect else {}):
         raise BadInput(f"--set {min(unknown)}: joining this source uses no such fact.")
     report = Report(inputs=inputs.described, dropped=checkpoint.dropped, output=str(output))
+    report.files, report.ignored_settings, report.notes = inputs.list_files({}), inputs.settings.set_aside, inputs.notes
     tensors = _stored(checkpoint, options, report)
 
     staging = Staging(output, options.overwrite, is_file=Path(output).suffix in TORCH_SUFFIXES)
@@ -81,7 +114,7 @@ def merge(source: PathLike, output: PathLike, options: Options) -> Report:
         if team.rank == 0:
             source_result = source_check.result()
             if options.verify:
-                report.checks = [source_result, SCANNED]
+                report.checks = [*source_result, SCANNED]
             staging.publish()
     team.part()
     return report

@@ -32,6 +32,7 @@ def config_of(plan: Plan) -> dict[str, Any]:
 def _side_files(plan: Plan) -> dict[str, Any]:
     assert plan.architecture
     files = {
+        **plan.carried,
         **plan.architecture.code,
         **(plan.tokenizer.files if plan.tokenizer else {}),
         **publishable(plan.side_files),
@@ -75,12 +76,13 @@ def port(source: PathLike, output: PathLike | None, options: Options) -> Report:
         ]
         source_result = source_check.result()
         if bench:
-            report.checks += [source_result, SCANNED, *check_folder(staging.folder, planner, plan, bench)]
+            report.checks += [*source_result, SCANNED, *check_folder(staging.folder, planner, plan, bench)]
         else:
             report.checks.append(Check("logits", "skipped", "not checked, and neither was anything else (--no-verify)"))
         if options.plot and not plot(report.checks, options.plot):
             report.notes.append("No plot was drawn: no check could see the layers.")
         licence = licence_of(folder for saved in inputs.saved for folder in saved.beside)
+        report.files = inputs.list_files(plan.carried)
         staging.add_files({FILE_NAME: report.to_json(stored=True), "README.md": model_card(report, licence)})
         raise_if_failed(
             report, f"There is no output. The written shards stay in {staging.root}, and another run reuses them."

@@ -39,7 +39,8 @@ class SourceCheck:
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
-    def result(self) -> Check:
+    def result(self) -> list[Check]:
+        """Nothing where the files carry no checksums and no copies."""
         with single_threaded():
             self.audit.complete()
         list(self._running or ())
@@ -49,5 +50,5 @@ class SourceCheck:
         if self.audit.copies:
             findings.append(f"the copies of {counted(self.audit.copies, 'tensor')} compared whole")
         if not findings:
-            return Check("source", "skipped", "its files carry no checksums and no copies")
-        return Check("source", "passed", ", and ".join(findings))
+            return []
+        return [Check("source", "passed", ", and ".join(findings))]

@@ -16,7 +16,19 @@ from porting.report import Check, Report
 from porting.tensors import LazyTensor, blocks
 from porting.writer.shards import BlockReader
 
-OF_A_SOURCE = ("tag", "config", "delta", "lora", "map", "set", "drop", "dtype", "tokenizer", "vision_tower")
+OF_A_SOURCE = (
+    "tag",
+    "config",
+    "delta",
+    "lora",
+    "map",
+    "set",
+    "drop",
+    "ignore_setting",
+    "dtype",
+    "tokenizer",
+    "vision_tower",
+)
 
 
 def _exact(plan: Plan) -> list[LazyTensor]:
@@ -69,7 +81,7 @@ def verify(model: PathLike, source: PathLike | None, options: Options) -> Report
                 source_result = source_check.result()
         else:
             report.checks += check_folder(folder, planner, plan, bench, found)
-    report.checks.append(source_result)
+    report.checks += source_result
     report.inputs = [replace(own.described[0], role="model"), *inputs.described[0 if source else 1 :]]
     if options.plot and not plot(report.checks, options.plot):
         report.notes.append("No plot was drawn: no check could see the layers.")

@@ -2,32 +2,24 @@
 
 from __future__ import annotations
 
-import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import regex
 import torch
 
 from porting.checkpoint import LIVE_MODULE, Checkpoint, without_wrappers
 from porting.errors import BadInput, reading, some
+from porting.overlays.lora_settings import contradiction, names_module, scale_of
+from porting.rules.names import folded
 from porting.sources.base import Tensors
 from porting.tensors import Adapted, LazyTensor, Sum
 
 PEFT_PREFIX = "base_model.model."
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 PART = re.compile(
     r"(.+)\.(lora_(?:[AB]|embedding_[AB]|magnitude_vector))(?:\.(?!weight$|bias$)([^.]+))?(\.weight|\.bias)?"
 )
-UNDERSTOOD = """
-    r lora_alpha alpha_pattern rank_pattern use_rslora use_dora fan_in_fan_out lora_bias bias modules_to_save
-    ensure_weight_tying peft_type peft_version task_type auto_mapping base_model_name_or_path revision inference_mode
-    target_modules exclude_modules layers_pattern layers_to_transform lora_dropout init_lora_weights eva_config
-    megatron_core megatron_config qalora_group_size runtime_config
-""".split()  # noqa: SIM905
-HARMLESS_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 
 
 @dataclass
@@ -38,10 +30,14 @@ class Adapter:
     """By module: lora_A, lora_B and so on."""
     replacements: Tensors = field(default_factory=dict)
     config: dict[str, Any] | None = None
-    """The whole model's config, where the adapter makes it another model."""
+    """The whole model's config, if one was saved with the adapter."""
 
     def names(self) -> list[str]:
         return [_plain_name(module) + ".weight" for module in self.parts]
+
+    def modules(self) -> list[str]:
+        """As the adapter's config names them."""
+        return [module.split(PEFT_PREFIX, 1)[-1] for module in self.parts]
 
     def fits(self, base: Checkpoint) -> bool:
         """Paddle may have the same names for matrices that lie the other way round."""
@@ -75,39 +71,6 @@ def holds_adapter(tensors: Tensors) -> bool:
     return any(PART.fullmatch(name) for name in tensors if ".lora_" in name)
 
 
-def check_settings(adapter: Adapter) -> None:
-    settings = adapter.settings
-    if settings is None:
-        if adapter.parts:
-            raise BadInput(
-                f"{adapter.label}: adapter_config.json, which has the LoRA's alpha, is missing. Put it there."
-            )
-        return
-    odd = {key: value for key, value in settings.items() if value and key not in UNDERSTOOD}
-    if settings.get("peft_type", "LORA") != "LORA":
-        odd = {"peft_type": settings["peft_type"]}
-    if settings.get("init_lora_weights", True) not in HARMLESS_STARTS:
-        odd["init_lora_weights"] = settings["init_lora_weights"]
-    if switches := some(f"{key}={value!s:.40}" for key, value in odd.items()):
-        raise BadInput(
-            f"{adapter.label}: the adapter uses {switches}, so adding "
-            "B·A to the base would give a wrong model. Merge it with peft's merge_and_unload, then port the result."
-        )
-
-
-def _scale(settings: dict[str, Any], module: str, rank: int) -> float:
-    alpha = settings["lora_alpha"]
-    for pattern, value in (settings.get("alpha_pattern") or {}).items():
-        try:
-            matches = regex.fullmatch(rf"(.*\.)?({pattern})", module.split(PEFT_PREFIX, 1)[-1], timeout=1)
-        except (regex.error, TimeoutError) as error:
-            raise ValueError(f"the alpha_pattern {pattern!r} cannot be matched") from error
-        if matches:
-            alpha = value
-            break
-    return alpha / (math.sqrt(rank) if settings.get("use_rslora") else rank)
-
-
 def _adapted(base: LazyTensor, parts: Tensors, scale: float, is_conv1d: bool) -> LazyTensor:
     if "lora_embedding_A" in parts:
         if "lora_magnitude_vector" in parts:
@@ -130,19 +93,29 @@ def _is_turned(base: LazyTensor, parts: Tensors) -> bool:
     return "lora_A" in parts and base.shape[::-1] == (parts["lora_B"].shape[0], parts["lora_A"].shape[1]) != base.shape
 
 
-def _with_head(base: Checkpoint, adapter: Adapter) -> Checkpoint:
-    """A tied head is often not stored. An adapter on it or on the embedding alone parts the two."""
-    config = base.given.config or base.config or {}
-    is_tied = config.get("tie_word_embeddings", not config) and "Classification" not in str(config.get("architectures"))
-    if is_tied and EMBEDDING in base.tensors and {EMBEDDING, HEAD} & {*adapter.names(), *adapter.replacements}:
-        return replace(base, tensors={HEAD: base.tensors[EMBEDDING]} | base.tensors)
-    return base
+def _check_targets(base: Checkpoint, adapter: Adapter) -> None:
+    """peft would ignore tensors that the config does not name, and leave untrained the modules that have none."""
+    settings, adapted = adapter.settings or {}, set(adapter.modules())
+    targets = settings.get("target_modules")
+    if not targets or targets == "all-linear" or settings.get("ensure_weight_tying"):
+        return
+    if strays := sorted(module for module in adapted if not names_module(targets, module)):
+        raise contradiction(adapter.label, f"target_modules does not name {some(strays, 3)}")
+    modules = [name.removesuffix(".weight") for name in base.tensors if name.endswith(".weight")]
+    kinds = set(map(folded, adapted))
+    lost = []
+    if settings.get("layers_to_transform") is None and not settings.get("exclude_modules"):
+        lost += [m for m in modules if folded(m) in kinds and m not in adapted and names_module(targets, m)]
+    saved_whole = settings.get("modules_to_save")
+    if isinstance(saved_whole, list) and not adapter.replacements:
+        lost += [module for module in modules if names_module(saved_whole, module)]
+    if lost:
+        raise contradiction(adapter.label, f"it names {some(lost, 3)}, for which there are none")
 
 
 def apply_adapter(base: Checkpoint, adapter: Adapter, rename: Callable[[str], str] = str) -> Checkpoint:
     """`rename` turns a name of the model that was trained into the base's."""
     settings, config = adapter.settings or {}, adapter.config or base.config
-    base = _with_head(base, adapter)
     tensors, round_to, changed_by = dict(base.tensors), dict(base.round_to), dict(base.changed_by)
 
     def change(name: str, tensor: LazyTensor, how: str) -> None:
@@ -164,11 +137,13 @@ def apply_adapter(base: Checkpoint, adapter: Adapter, rename: Callable[[str], st
     with reading(adapter.label, "a LoRA adapter"):
         is_conv1d = bool(settings.get("fan_in_fan_out")) or (config or {}).get("model_type") == "gpt2"
         is_conv1d |= any(_is_turned(tensors[names[module]], parts) for module, parts in adapter.parts.items())
-        for module, parts in adapter.parts.items():
+        _check_targets(base, adapter)
+        for (module, parts), short_name in zip(adapter.parts.items(), adapter.modules()):
             name = names[module]
-            scale = _scale(settings, module, (parts.get("lora_A") or parts["lora_embedding_A"]).shape[0])
+            rank = (parts.get("lora_A") or parts["lora_embedding_A"]).shape[0]
+            scale = scale_of(adapter.label, settings, short_name, rank)
             if bool(settings.get("use_dora")) != ("lora_magnitude_vector" in parts):
-                raise ValueError(f"use_dora and the tensors of {module} disagree")
+                raise contradiction(adapter.label, f"use_dora does not fit the tensors of {short_name}")
             try:
                 change(name, _adapted(tensors[name], parts, scale, is_conv1d), "merged with the LoRA")
                 if "lora_B.bias" in parts:

@@ -1,6 +1,7 @@
 """The architecture and the config: from a map's tables, or from the config.json of a source that needs no map."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,7 +14,9 @@ from porting.options import Options
 from porting.plan.naming import best_prefix
 from porting.plan.result import Plan
 from porting.report import Value
-from porting.rules import Dialect, Facts, Unsupported
+from porting.rope import reconciled
+from porting.rules import Facts, Unsupported
+from porting.rules.settings import FACTOR_WORDS, POSITION_WORDS, unknown_settings
 from porting.target import classes
 from porting.target.config import ROPE_KEYS, as_json, build_config, known_keys, overridden, unknown_key
 from porting.target.model import Target
@@ -24,7 +27,7 @@ TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
 def configure_mapped(plan: Plan, facts: Facts, options: Options, other_keys: set[str]) -> None:
     dialect = plan.checkpoint.dialect
     assert dialect
-    problems = dict.fromkeys(_unsupported(dialect, facts))
+    problems = {str(Unsupported(key, facts.settings[key])): None for key in dialect.unsupported_settings(facts)}
     values: dict[str, Any] = {}
     for key in ("architecture", *dialect.config):
         try:
@@ -57,16 +60,6 @@ def configure_mapped(plan: Plan, facts: Facts, options: Options, other_keys: set
     _build(plan, values, stated, options)
 
 
-def _unsupported(dialect: Dialect, facts: Facts) -> list[str]:
-    problems = []
-    for key, allowed in dialect.supported.items():
-        value = facts.settings.get(key)
-        items = value if isinstance(value, list) else [value]
-        if value is not None and (any(item not in allowed for item in items) if allowed else value):
-            problems.append(str(Unsupported(key, value)))
-    return problems
-
-
 def _unknown(plan: Plan, known: set[str]) -> list[str]:
     return [unknown_key(key, known) for key in plan.checkpoint.given.set if key not in known]
 
@@ -76,7 +69,7 @@ def _note_contradiction(plan: Plan, facts: Facts, key: str, given: Value) -> Non
     if given.origin != "given" or entry is None or key == "tie_word_embeddings":
         return
     try:
-        own = Facts(facts.table, facts.shapes, facts.recorded, facts.given, facts.framework).work_out(key)
+        own = replace(facts, values={}, open={}).work_out(key)
     except BadInput:
         return
     if own.origin != "assumed" and own.value is not None and own.value != given.value:
@@ -86,7 +79,7 @@ def _note_contradiction(plan: Plan, facts: Facts, key: str, given: Value) -> Non
 def configure_native(plan: Plan, options: Options, code_folder: Folder | None, other_keys: set[str]) -> None:
     checkpoint = plan.checkpoint
     given = checkpoint.given
-    values = dict(given.config or checkpoint.config or {})
+    values = reconciled(given.config or checkpoint.config or {}, given.set)
     if checkpoint.saved.framework not in LIVE_MODULE:
         _build_for_listing(plan, given.config, options)
         raise BadInput(
@@ -103,9 +96,13 @@ def configure_native(plan: Plan, options: Options, code_folder: Folder | None, o
     plan.values = {key: Value(value, origin.origin, origin.how) for key, value in values.items()} | stated
     chosen = values | {key: given.set[key] for key in ("architectures", "model_type") if key in given.set}
     plan.architecture = _architecture(plan, chosen, options, code_folder)
-    known = known_keys(plan.architecture.model_class.config_class, values) | set(values) | other_keys
-    if problems := _unknown(plan, known):
+    known = known_keys(plan.architecture.model_class.config_class, values)
+    if problems := _unknown(plan, known | set(values) | other_keys):
         raise BadInput(*problems)
+    if "auto_map" in values and not plan.architecture.code:
+        # The model ran its own code, which may have read keys that transformers' class of that name ignores.
+        unknown = unknown_settings(values, known, FACTOR_WORDS | POSITION_WORDS)
+        plan.settings.account_for(f"{checkpoint.label}, which has model code of its own,", unknown, options)
     _build(plan, values, stated, options)
 
 

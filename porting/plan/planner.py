@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -21,8 +20,8 @@ from porting.plan.configure import configure_mapped, configure_native
 from porting.plan.result import Plan
 from porting.plan.token_ids import set_token_ids
 from porting.report import Value
-from porting.rules import Tokens
-from porting.tokenizer import Original, Tokenizer, assemble, find_tokenizer
+from porting.rules import Facts, Tokens
+from porting.tokenizer import Hints, Original, Tokenizer, assemble, find_tokenizer
 
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 Settled = Mapping[str, Value]
@@ -33,22 +32,31 @@ class Planner:
 
     def __init__(self, inputs: Inputs, with_tokenizer: bool = True) -> None:
         self.inputs, self.options, self._with_tokenizer = inputs, inputs.options, with_tokenizer
+        self._originals: list[Original | None] = []
         self._tokenizers: list[tuple[Tokens, Tokenizer]] = []
 
-    @cached_property
-    def original_tokenizer(self) -> Original | None:
+    def _find_tokenizer(self, hints: Hints) -> Original | None:
         if not (location := self.inputs.tokenizer):
-            return find_tokenizer(self.inputs.beside) if self._with_tokenizer else None
-        if not (found := find_tokenizer([location.folder], location.file)):
+            return find_tokenizer(self.inputs.beside, None, hints) if self._with_tokenizer else None
+        if not (found := find_tokenizer([location.folder], location.file, hints)):
             raise BadInput(f"--tokenizer {location}: there is no tokenizer.json, tokenizer.model or vocabulary here.")
         return found
 
     def _tokenizer(self, plan: Plan, settled: Settled) -> Tokenizer | None:
         mapped = next((part.checkpoint for part in (plan, plan.base) if part and part.checkpoint.dialect), None)
-        tokens = mapped.dialect.tokens(mapped.facts(settled)) if mapped and mapped.dialect else Tokens()
-        if self.original_tokenizer and all(tokens != known for known, _ in self._tokenizers):
-            self._tokenizers.append((tokens, assemble(self.original_tokenizer, tokens)))
-        return next((tokenizer for known, tokenizer in self._tokenizers if known == tokens), None)
+        facts = mapped.facts(settled) if mapped else None
+        if not self._originals:
+            hints = Hints(_architecture(plan.checkpoint, facts), self.inputs.base.saved.tokenizer_settings)
+            self._originals.append(self._find_tokenizer(hints))
+        if not (original := self._originals[0]):
+            return None
+        plan.carried = dict(original.own_files)
+        tokens = mapped.dialect.tokens(facts) if mapped and mapped.dialect and facts else Tokens()
+        if facts:
+            plan.token_facts = {key: value for key, value in facts.values.items() if value.origin == "assumed"}
+        if all(tokens != known for known, _ in self._tokenizers):
+            self._tokenizers.append((tokens, assemble(original, tokens)))
+        return next(tokenizer for known, tokenizer in self._tokenizers if known == tokens)
 
     def plan(self, settled: Settled | None = None) -> Plan:
         inputs, settled = self.inputs, settled or {}
@@ -74,7 +82,10 @@ class Planner:
         if inputs.tower:
             checkpoint = add_tower(checkpoint, inputs.tower)
         plan = self.plan_checkpoint(checkpoint, settled, base)
-        plan.notes[:0] = [note for saved in inputs.saved for note in saved.notes]
+        plan.notes[:0] = [*(note for saved in inputs.saved for note in saved.notes), *inputs.notes]
+        plan.carried |= inputs.carried
+        plan.settings.set_aside |= inputs.settings.set_aside
+        plan.problems += [*inputs.problems, *inputs.settings.problems, *plan.settings.problems]
         if changed := [name for name, how in checkpoint.changed_by.items() if how != "unchanged"]:
             plan.notes.append(f"{len(changed)} of {len(checkpoint.tensors)} tensors were changed by the overlay.")
         return plan
@@ -148,6 +159,7 @@ class Planner:
             set_token_ids(plan, self._side_file("generation_config.json") or {}, bool(options.tokenizer))
             copied = {name: content for name in PROCESSOR_FILES if (content := self._side_file(name))}
             plan.side_files = dict(dialect.files(facts)) if dialect and facts else copied
+        plan.values = plan.token_facts | plan.values
         if named is not None:
             naming.report_unmatched(plan)
         if base:
@@ -157,6 +169,17 @@ class Planner:
     def _side_file(self, name: str) -> dict[str, Any] | None:
         folder = first_with(self.inputs.beside, name)
         return folder.settings(folder.confined(name)) if folder else None
+
+
+def _architecture(checkpoint: Checkpoint, facts: Facts | None) -> str:
+    """As far as it can be told before the tokenizer is known. What is wrong with it is reported later."""
+    try:
+        if facts:
+            return str(facts["architecture"])
+    except BadInput:
+        return ""
+    named = (checkpoint.given.config or checkpoint.config or {}).get("architectures")
+    return str(named[0]) if named and isinstance(named, list) else ""
 
 
 def _inherit(plan: Plan, base: Plan, base_facts: set[str]) -> None:

@@ -15,8 +15,9 @@ from porting.report import Report, Tensor, Value
 from porting.rules.facts import Question
 from porting.target.classes import Architecture
 from porting.target.model import Target
-from porting.tensors import LazyTensor, dtype_name
+from porting.tensors import File, LazyTensor, dtype_name
 from porting.tokenizer import Tokenizer
+from porting.unknown_settings import UnknownSettings
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,11 @@ class Plan:
     unmatched_target: dict[str, LazyTensor] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    token_facts: dict[str, Value] = field(default_factory=dict)
+    """What had to be assumed about the tokenizer."""
+    carried: dict[str, File] = field(default_factory=dict)
+    """Files that go into the output as they are."""
+    settings: UnknownSettings = field(default_factory=UnknownSettings)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -88,6 +94,7 @@ class Plan:
             if not is_private(key, value.value)
         }
         report.dropped, report.problems, report.notes = self.dropped, self.problems, self.notes
+        report.ignored_settings = self.settings.set_aside
         report.open = {key: f"one of {c.candidates}: {c.about}" for key, c in self.choices.items()}
         report.open |= {alias: f"left out if it equals {owner}" for alias, owner in self.doubtful_ties.items()}
         report.unmatched_source = {name: list(tensor.shape) for name, tensor in self.unmatched_source.items()}

@@ -1,9 +1,10 @@
 """The words that maps are written in."""
 
-from porting.rules.dialect import Dialect, Drop, Fill, Rule, Tokens, identity, zeros
-from porting.rules.facts import Assumed, Choice, Derived, Facts, Read, Rows, Unsupported
+from porting.rules.dialect import Dialect, Drop, Fill, Rule, identity, zeros
+from porting.rules.facts import Assumed, Choice, Derived, Facts, Read, Rows, Unknown, Unsupported
 from porting.rules.layouts import Alternating, Fused, Layout, Only, PlusOne, Resized, RopePairs, Transposed
 from porting.rules.ranks import COLUMNS, COPIES, ROWS, Cut
+from porting.rules.tokens import BareVocabulary, Completion, TokenizerFamily, Tokens, VocabularyFile
 
 __all__ = [
     "COLUMNS",
@@ -11,7 +12,9 @@ __all__ = [
     "ROWS",
     "Alternating",
     "Assumed",
+    "BareVocabulary",
     "Choice",
+    "Completion",
     "Cut",
     "Derived",
     "Dialect",
@@ -27,9 +30,12 @@ __all__ = [
     "RopePairs",
     "Rows",
     "Rule",
+    "TokenizerFamily",
     "Tokens",
     "Transposed",
+    "Unknown",
     "Unsupported",
+    "VocabularyFile",
     "identity",
     "zeros",
 ]

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from porting.errors import BadInput
-from porting.rules.facts import Condition, Facts
+from porting.rules.facts import Condition, Facts, Read
 from porting.rules.layouts import Layout
 from porting.rules.names import PLACEHOLDER, compiled, filled
 from porting.rules.ranks import COPIES, Cut
+from porting.rules.settings import ARITHMETIC_WORDS, is_switched_on, unknown_settings
+from porting.rules.tokens import Tokens
 from porting.tensors import Constant, Identity, LazyTensor, Shape
 
 Names = str | tuple[str, ...]
@@ -21,6 +23,13 @@ Names = str | tuple[str, ...]
 
 def _several(value: Any) -> tuple[Any, ...]:
     return value if isinstance(value, tuple) else (value,)
+
+
+def _is_among(value: Any, allowed: Collection[Any]) -> bool:
+    """Where nothing is allowed, the setting must be off. A list is judged item by item."""
+    if not allowed:
+        return not value
+    return all(item in allowed for item in (value if isinstance(value, list) else [value]))
 
 
 @dataclass(frozen=True)
@@ -63,10 +72,19 @@ class Drop(Rule):
     """A tensor that the model does not need. `ranks` still serves `merge`."""
 
     reason: str = ""
+    buffer: bool = False
+    """It names a buffer, and so takes no `.weight` or `.bias` of a module with that name."""
 
-    def __init__(self, source: Names, reason: str, ranks: Cut = COPIES, when: Condition | None = None) -> None:
+    def __init__(
+        self, source: Names, reason: str, ranks: Cut = COPIES, when: Condition | None = None, buffer: bool = False
+    ) -> None:
         super().__init__(source, (), ranks, when=when)
         object.__setattr__(self, "reason", reason)
+        object.__setattr__(self, "buffer", buffer)
+
+    def match(self, name: str, facts: Facts) -> re.Match[str] | None:
+        found = super().match(name, facts)
+        return None if found and self.buffer and found["_suffix"] else found
 
 
 @dataclass(frozen=True)
@@ -82,18 +100,6 @@ class Fill:
 zeros, identity = Constant, Identity
 
 
-@dataclass(frozen=True)
-class Tokens:
-    """What the source's code does to its tokenizer's files."""
-
-    appended: tuple[str, ...] = ()
-    """Special tokens that follow the vocabulary, unless it has them."""
-    renamed: Mapping[str, str] = field(default_factory=dict)
-    prefix: tuple[str, ...] | None = None
-    """What goes before every text, in place of the tokenizer's own habit."""
-    pad_with_unknown: bool = False
-
-
 class Dialect:
     def __init__(
         self,
@@ -102,7 +108,10 @@ class Dialect:
         architecture: Any,
         config: Mapping[str, Any] | None = None,
         facts: Mapping[str, Any] | None = None,
-        supported: Mapping[str, Collection[Any]] | None = None,
+        supported: Mapping[str, Collection[Any] | Condition] | None = None,
+        known: str | Callable[[Mapping[str, Any]], str] = "",
+        suspect: Mapping[str, Collection[Any]] | None = None,
+        leaves_behind: Mapping[str, str] | None = None,
         about: str = "",
         recognises: Condition | None = None,
         rank_count: Condition | None = None,
@@ -118,6 +127,8 @@ class Dialect:
         self.rules = [row for row in rows if isinstance(row, Rule)]
         self.fills = [row for row in rows if isinstance(row, Fill)]
         self.config, self.facts, self.supported = dict(config or {}), dict(facts or {}), dict(supported or {})
+        self.known, self.suspect = known, dict(suspect or {})
+        self.leaves_behind = dict(leaves_behind or {})
         self.architecture, self.code = architecture, code
         self.recognises = recognises or self._knows_most_names
         self.rank_count, self.own_config, self.overlay_adds = rank_count, own_config, overlay_adds
@@ -126,6 +137,26 @@ class Dialect:
     @property
     def table(self) -> dict[str, Any]:
         return {**self.facts, **self.config, "architecture": self.architecture}
+
+    def unsupported_settings(self, facts: Facts) -> list[str]:
+        """The names of the recorded settings whose values cannot be converted."""
+        names = []
+        for name, allowed in self.supported.items():
+            value = facts.settings.get(name)
+            if value is not None and not (allowed(facts) if callable(allowed) else _is_among(value, allowed)):
+                names.append(name)
+        return names
+
+    def unknown_settings(self, settings: Mapping[str, Any], topic: frozenset[str]) -> dict[str, Any]:
+        """The recorded settings that may matter, and of which this map says nothing."""
+        read = [name for key, entry in self.table.items() if isinstance(entry, Read) for name in entry.spellings(key)]
+        known = self.known(settings) if callable(self.known) else self.known
+        unknown = unknown_settings(settings, [*read, *self.supported, *self.suspect, *known.split()], topic)
+        if topic is ARITHMETIC_WORDS:
+            for name, ordinary in self.suspect.items():
+                if is_switched_on(name, settings.get(name)) and not _is_among(settings[name], ordinary):
+                    unknown[name] = settings[name]
+        return unknown
 
     def _knows_most_names(self, facts: Facts) -> bool:
         sources = [source for rule in self.rules if rule.target for source in _several(rule.source)]

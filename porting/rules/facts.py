@@ -34,6 +34,10 @@ class Question:
     about: str
     first_is_default: bool
 
+    def ask(self, key: str) -> str:
+        options = " or ".join(f"--set {key}={candidate}" for candidate in self.candidates[:12])
+        return f"{key} is open ({self.about}). Settle it with {options}."
+
 
 @dataclass
 class Facts:
@@ -49,6 +53,12 @@ class Facts:
     """The tokenizer's, if there is one."""
     values: dict[str, Value] = field(default_factory=dict)
     open: dict[str, Question] = field(default_factory=dict)
+    dtypes: Mapping[str, str] = field(default_factory=dict)
+    """By name, as in `bfloat16`."""
+    config: Mapping[str, Any] = field(default_factory=dict)
+    """A config.json that lies with the source."""
+    text: Callable[[str], str] = lambda name: ""
+    """The text of a file that lies with the source, or nothing."""
 
     @property
     def settings(self) -> Mapping[str, Any]:
@@ -108,6 +118,10 @@ class Entry:
     def resolve(self, key: str, facts: Facts) -> Value:
         raise NotImplementedError
 
+    def _answer(self, answer: Any, key: str, facts: Facts, origin: Origin, how: str) -> Value:
+        """A function may answer with another entry, such as `Assumed` where it has to guess."""
+        return answer.resolve(key, facts) if isinstance(answer, Entry) else Value(answer, origin, how)
+
 
 @dataclass(frozen=True)
 class Read(Entry):
@@ -120,8 +134,11 @@ class Read(Entry):
     absent: Any = NOTHING
     convert: Callable[[Any], Any] = lambda value: value
 
+    def spellings(self, key: str) -> tuple[str, ...]:
+        return (self.keys,) if isinstance(self.keys, str) else self.keys or (key,)
+
     def resolve(self, key: str, facts: Facts) -> Value:
-        keys = (self.keys,) if isinstance(self.keys, str) else self.keys or (key,)
+        keys = self.spellings(key)
         for spelling in keys:
             if facts.settings.get(spelling) is not None:
                 return Value(self.convert(facts.settings[spelling]), "read", spelling)
@@ -131,7 +148,8 @@ class Read(Entry):
             raise Unknown(key, "no file with the model's settings was found")
         if self.absent is NOTHING:
             raise Unknown(key, f"the source does not record {some(keys)}")
-        return Value(evaluated(self.absent, facts), "derived", f"what the source means when {keys[0]} is absent")
+        how = f"what the source means when {keys[0]} is absent"
+        return self._answer(evaluated(self.absent, facts), key, facts, "derived", how)
 
 
 @dataclass(frozen=True)
@@ -143,7 +161,7 @@ class Derived(Entry):
     origin: Origin = "derived"
 
     def resolve(self, key: str, facts: Facts) -> Value:
-        return Value(evaluated(self.value, facts), self.origin, self.how)
+        return self._answer(evaluated(self.value, facts), key, facts, self.origin, self.how)
 
 
 @dataclass(frozen=True)
@@ -175,7 +193,7 @@ class Choice(Entry):
 
     def resolve(self, key: str, facts: Facts) -> Value:
         if (known := self.known(facts)) is not None:
-            return Value(known, "derived", self.about)
+            return self._answer(known, key, facts, "derived", self.about)
         candidates = list(evaluated(self.candidates, facts))
         facts.open[key] = Question(candidates, self.about, self.first_is_default)
         return Value(candidates[0], "assumed", self.about)

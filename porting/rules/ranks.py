@@ -31,6 +31,8 @@ class Cut:
             raise ValueError("its pieces differ in shape: " + ", ".join(f"{list(t.shape)}" for _, t in pieces[:8]))
         repeats = max(1, first.shape[self.axis] * len(pieces) // self.whole(facts)) if self.whole else 1
         distinct = [Agreed.among(pieces[at : at + repeats]) for at in range(0, len(pieces), repeats)]
+        if len(distinct) == 1:
+            return distinct[0]
         sizes = shares(first.shape[self.axis], evaluated(self.parts, facts))
         by_part = zip(*(piece.split(sizes, self.axis) for piece in distinct))
         return join([piece for part in by_part for piece in part], self.axis)

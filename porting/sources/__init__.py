@@ -58,6 +58,7 @@ def read_source(
     config: dict[str, Any] | None = None,
     wants_adapter: bool = False,
     verify: bool = False,
+    config_folder: Folder | None = None,
 ) -> Saved:
     """Walk down from what the user gave to one step of one run, and read it."""
     chain, file = [location.folder], location.file
@@ -75,10 +76,11 @@ def read_source(
             chain.insert(0, folder / step)
             tag = None
             continue
-        request = Request(folder, file, _beside(chain), tag, config, wants_adapter, verify)
+        request = Request(folder, file, _beside(chain), tag, config, wants_adapter, verify, config_folder)
         answers = (source.read(request) for source in all_sources() if source.takes_tag or not tag)
         if saved := next(filter(None, answers), None):
             saved.beside, saved.notes = request.beside + saved.beside, notes
+            saved.chain = chain
             if steps := [inner.name for inner in reversed(chain[:-1])]:
                 saved.description += f" ({'/'.join(steps)})"
             return saved

@@ -29,6 +29,8 @@ class Request:
     """The content of --config."""
     wants_adapter: bool = False
     verify: bool = False
+    config_folder: Folder | None = None
+    """Where --config lies."""
 
     def points_at(self, pattern: str) -> bool:
         """Whether the folder has such files, and the user did not name another. One rank stands for all."""
@@ -70,6 +72,12 @@ class Saved:
     """By file, for the files that cannot be equal: what each holds."""
     notes: list[str] = field(default_factory=list)
     beside: list[Folder] = field(default_factory=list)
+    chain: list[Folder] = field(default_factory=list)
+    """The checkpoint's own folder, then each above it up to the one that was given."""
+    other_files: dict[str, str] = field(default_factory=dict)
+    """Weight files in its folder that the framework is known not to load, with the reason."""
+    tokenizer_settings: dict[str, Any] = field(default_factory=dict)
+    """What the run's settings say of the tokenizer, in the terms of tokenizer_config.json."""
 
 
 @dataclass(frozen=True)

@@ -48,6 +48,7 @@ def _assemble(folder: Folder, first: File, per_rank: bool, verify: bool) -> Save
         raise _refuse(folder, "AutoEP expert parallelism", key)
     module = {".".join(path): plain(t, path[-1], first.path) for path, t in leaves(state["module"], first.path).items()}
     saved = Saved("deepspeed", "DeepSpeed stage 0", [], [first])
+    saved.other_files = {found[0]: "another rank's copy of the states" for found in folder.files_like(STATES)}
     masters: Tensors = {}
     if "zero" in folder:
         saved.description = "DeepSpeed universal checkpoint"

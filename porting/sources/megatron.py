@@ -22,6 +22,10 @@ LAYER = re.compile(r"((?:decoder|language_model\.encoder)\.layers\.)(\d+)(\..+)"
 EXPERT = re.compile(r"(.+\.local_experts\.)(\d+)(\..+)")
 FINAL_NORM = re.compile(r"(decoder|language_model\.encoder)\.final_")
 ENDS = re.compile(r"word_embeddings\.weight|\.final_\w*norm")
+OTHER_CUTS = (
+    "tp_2d", "use_nd_matmul", "unaligned_linear", "moe_extended_tp", "moe_tp_extend_ep", "schedules_method",
+    "noop_layers", "gtp_weight_remat_size", "expert_gtp_weight_remat_size",
+)  # fmt: skip
 Place = tuple[int, int, int]
 """The tensor, pipeline and expert rank."""
 
@@ -31,7 +35,7 @@ def _args(state: Any, file: object) -> dict[str, Any]:
         raise BadInput(f"{file}: it records no `args`, so the model's settings are unknown. Save with Megatron-LM.")
     if state.get("checkpoint_version", 0) < 2:
         raise BadInput(f"{file}: before checkpoint_version 2, qkv had another order. Save it with a later Megatron-LM.")
-    return args
+    return args | {"checkpoint_version": state["checkpoint_version"]}
 
 
 def _by_expert(name: str, tensor: LazyTensor, args: dict[str, Any]) -> Iterator[tuple[str, LazyTensor]]:
@@ -106,6 +110,13 @@ def _rank_folders(folder: Folder) -> Saved:
     present = [found[0] for found in folder.folders_like(RANK)]
     example = (folder / present[0]).file(FILE)
     args = _args(read_torch(example), example.path)
+    args["ckpt_format"] = "torch"
+    for name in OTHER_CUTS:
+        if args.get(name) and not (name.endswith("_size") and args[name] == 1):
+            raise BadInput(
+                f"{example.path}: with {name} = {args[name]!r:.80}, its ranks are cut or numbered in a way that the "
+                "files do not describe. Save it again without that setting."
+            )
     tp, pp, ep = (args.get(f"{kind}_model_parallel_size") or 1 for kind in ("tensor", "pipeline", "expert"))
     etp = (args.get("expert_tensor_parallel_size") or tp) if args.get("num_experts") else tp
     if tp % etp or tp * pp * ep > limits.RANKS:
@@ -186,12 +197,13 @@ def _distributed(folder: Folder) -> Saved | None:
     files = list(checkpoint.files.values())
     dropped = {f"({len(state)} optimizer tensors)": "optimizer state"} if state else {}
     description = f"Megatron torch_dist format, {counted(len(files), 'file')}"
+    args = _args(common, folder) | {"ckpt_format": "torch_dist"}
     return Saved(
         "megatron",
         description,
         [Rank(folder.name, tensors)],
         files,
-        _args(common, folder),
+        args,
         dropped=dropped,
         shares=checkpoint.chunks,
     )

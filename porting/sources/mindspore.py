@@ -16,6 +16,7 @@ from porting.containers.safetensors_file import read_safetensors
 from porting.errors import BadInput, Damaged, damaged, reading, some
 from porting.folders import Folder
 from porting.sources.base import Rank, Request, Saved, Source, Tensors, counted, require_all, require_same
+from porting.sources.mindformers_settings import given_run, model_settings, recorded_run, tokenizer_settings
 from porting.sources.plain import read_weights, written_by
 from porting.tensors import Agreed, File, LazyTensor, Shape, blocks, paste, raw_bytes
 
@@ -23,35 +24,17 @@ RANK = r"rank_(\d+)"
 STEP_FILE = r"(?!ckpt_strategy).*?(?:-((?:\d+)_(\d+)))?\.(?:ckpt|safetensors)"
 
 
-def _model_config(values: dict[str, Any] | None) -> dict[str, Any] | None:
-    """The model's settings in a run file or a config.json, if they are in mindformers' terms."""
-    if values and isinstance(model := values.get("model"), dict):
-        config = model.get("model_config")
-        return config if isinstance(config, dict) else None
-    return values if {"mindformers_version", "n_kv_heads", "theta"} & set(values or ()) else None
-
-
-def _settings(request: Request) -> dict[str, Any] | None:
-    if config := _model_config(request.settings("config.json")):
-        return config
-    for folder in request.beside:
-        names = [found[0] for found in folder.files_like(r".*\.ya?ml") if "model_config" in folder.text(found[0])]
-        configs = {name: config for name in names if (config := _model_config(folder.settings(name)))}
-        first = next(iter(configs.values()), None)
-        if any(config != first for config in configs.values()):
-            raise BadInput(f"{folder}: {some(configs)} describe different models. Choose one with --config.")
-        if first:
-            return first
-    return None
-
-
 def _weights(tensors: Tensors, dropped: dict[str, str]) -> Tensors:
     """Optimizers keep their state as `<slot>.<parameter>`, whatever they call the slot."""
     parts = [name.partition(".") for name in tensors]
     slots = {slot for slot, _, _ in parts} - {slot for slot, _, rest in parts if rest not in tensors}
     for slot in sorted(slots):
-        dropped[f"{slot}.*"] = "optimizer state"
-    dropped |= {name: "training state" for name, t in tensors.items() if "." not in name and t.numel <= 1}
+        dropped[f"{slot}.*"] = "an average of the weights" if slot.startswith("ema") else "optimizer state"
+    for name, tensor in tensors.items():
+        if "." not in name and (tensor.numel <= 1 or name == "learning_rate"):
+            dropped[name] = "training state"
+        elif name.startswith("exp_avg_") and name.partition(".")[0] not in slots:  # CAME joins with an underscore
+            dropped[name] = "optimizer state"
     return {name: t for name, t in tensors.items() if name not in dropped and name.partition(".")[0] not in slots}
 
 
@@ -207,8 +190,9 @@ def read(request: Request) -> Saved | None:
             return None
         if written_by(request) not in ("mindspore", "ms"):
             return None
-    given = _model_config(request.config)
-    settings = given or _settings(request)
+    given = given_run(request)
+    run = given or recorded_run(request)
+    settings = model_settings(run)
     if home:
         with reading(home, "a whole MindSpore checkpoint"):
             saved = _ranks(request, home, settings or {})
@@ -218,7 +202,8 @@ def read(request: Request) -> Saved | None:
         saved.framework, saved.settings = "mindspore", settings
         saved.description = f"MindSpore, {counted(len(saved.files), 'file')}"
         saved.ranks[0].tensors = _weights(saved.ranks[0].tensors, saved.dropped)
-    saved.took_config = bool(given)
+    saved.took_config, saved.tokenizer_settings = bool(given), tokenizer_settings(run)
+    saved.other_files = {found[0]: "another step" for found in folder.files_like(STEP_FILE) if found[1]}
     saved.checksums = [partial(_check_crc, file) for file in saved.files if _has_crc_in_header(file)]
     return saved
 

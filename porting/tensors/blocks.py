@@ -1,7 +1,7 @@
 """Walking a tensor in blocks of bounded size."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import product
 
@@ -30,11 +30,13 @@ def blocks(tensor: LazyTensor, limit: int | None = None) -> Iterator[tuple[Shape
             yield (*outer, first) + (0,) * len(tail), (1,) * axis + (min(step, shape[axis] - first), *tail)
 
 
-def equal(first: LazyTensor, second: LazyTensor) -> bool:
+def equal(
+    first: LazyTensor, second: LazyTensor, same: Callable[[torch.Tensor, torch.Tensor], bool] = torch.equal
+) -> bool:
     if first.shape != second.shape:
         return False
     return first.digest == second.digest or all(
-        torch.equal(first.read(*block), second.read(*block)) for block in blocks(first)
+        same(first.read(*block), second.read(*block)) for block in blocks(first)
     )
 
 

@@ -40,7 +40,7 @@ class File:
         status = path.stat()
         if not stat.S_ISREG(status.st_mode):
             raise BadInput(f"{path}: this is not an ordinary file. Give the checkpoint's own files.")
-        return cls(path.absolute(), status.st_size, status.st_mtime_ns)
+        return cls(Path(os.path.abspath(path)), status.st_size, status.st_mtime_ns)
 
     @contextmanager
     def _opened(self) -> Iterator[int]:

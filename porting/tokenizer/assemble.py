@@ -145,7 +145,12 @@ def assemble(original: Original, tokens: Tokens) -> Tokenizer:
         defaults = {"model_input_names": ["input_ids", "attention_mask"], "clean_up_tokenization_spaces": False}
         settings = defaults | settings | {"tokenizer_class": GENERIC_CLASS}
 
-    stops = [settings.get("eos_token"), *original.stops, *end_of_turn_tokens(settings.get("chat_template"), vocabulary)]
+    stops = [
+        settings.get("eos_token"),
+        *original.stops,
+        *tokens.stops,
+        *end_of_turn_tokens(settings.get("chat_template"), vocabulary),
+    ]
     files = {"tokenizer.json": backend.to_str().encode()}
     if isinstance(settings.get("chat_template"), str):
         files["chat_template.jinja"] = settings.pop("chat_template").encode()

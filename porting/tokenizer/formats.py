@@ -5,16 +5,19 @@ from __future__ import annotations
 import base64
 import json
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import tokenizers
 
+from porting import maps
 from porting.errors import BadInput, PortError, cause_of
 from porting.folders import Folder
 from porting.publishable import publishable
+from porting.rules import BareVocabulary, VocabularyFile
 from porting.target import tokenizers as library
+from porting.tensors import File
 
 MAIN_FILES = (
     r"tokenizer\.json",
@@ -29,16 +32,10 @@ TEKKEN_NAMED = """
     <pad> [IMG_BREAK] [IMG_END] [PREFIX] [MIDDLE] [SUFFIX] [SYSTEM_PROMPT] [/SYSTEM_PROMPT] [TOOL_CONTENT]
 """
 """For the early files, which list none."""
-LLAMA_3_NAMED = {
-    0: "begin_of_text",
-    1: "end_of_text",
-    4: "finetune_right_pad_id",
-    6: "start_header_id",
-    7: "end_header_id",
-    8: "eom_id",
-    9: "eot_id",
-    10: "python_tag",
-}
+OWN_FILES = rf"{COMPANIONS}|.+\.model|normalizer\.json|entity_vocab\.json|emoji\.json"
+"""What slow tokenizers, llama.cpp and the like read beside tokenizer.json."""
+TIKTOKEN_LINE = re.compile(rb"[A-Za-z0-9+/=]+ \d+\r?\n")
+ROLE_SETTINGS = tuple(f"{role}_token" for role in ROLES)
 
 
 @dataclass
@@ -56,14 +53,25 @@ class Original:
     stops: list[str] = field(default_factory=list)
     named: Any = None
     """As the class that the files name loads it."""
+    own_files: dict[str, File] = field(default_factory=dict)
+    """They go into the output as they are."""
 
 
-def find_tokenizer(folders: Iterable[Folder], file: str | None = None) -> Original | None:
+@dataclass(frozen=True)
+class Hints:
+    """What the model's checkpoint says about its tokenizer."""
+
+    architecture: str = ""
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    """In the terms of tokenizer_config.json, which wins."""
+
+
+def find_tokenizer(folders: Iterable[Folder], file: str | None = None, hints: Hints | None = None) -> Original | None:
     for folder in folders:
         names = [file] if file and file != "tokenizer_config.json" else []
         if names := names or [found[0] for pattern in MAIN_FILES for found in folder.files_like(pattern)[-1:]]:
             try:
-                return _read(folder, folder.confined(names[0]))
+                return _read(folder, folder.confined(names[0]), hints or Hints())
             except (PortError, OSError):
                 raise
             except Exception as error:  # the tokenizers library raises nothing more specific
@@ -100,20 +108,49 @@ def _settings(folder: Folder) -> tuple[dict[str, Any], dict[int, dict[str, Any]]
     return publishable(settings) | ({"chat_template": template} if template else {}), added
 
 
-def _read(folder: Folder, name: str) -> Original:
+def _read(folder: Folder, name: str, hints: Hints) -> Original:
     original = Original(str(folder), *_settings(folder))
     named = original.settings.get("tokenizer_class", "")
+    own_files = {found[0] for found in folder.files_like(OWN_FILES)}
     if name.startswith("tekken"):
         _read_tekken(original, folder, name)
     elif name.endswith((".json", ".txt")) or name == "spiece.model":
+        if name == "vocab.json" and "merges.txt" in folder:
+            _complete(original, VocabularyFile.MERGES, folder.settings(name), hints)
         _read_through_transformers(original, folder, name)
-    elif re.match(rb"[A-Za-z0-9+/=]+ \d+\r?\n", content := folder.file(name).path.read_bytes()):
-        _read_tiktoken(original, content)
+    elif TIKTOKEN_LINE.match(content := folder.content(name)):
+        _read_tiktoken(original, content, hints)
     elif not named.lower().startswith("llama") and library.is_known_class(named):
         _read_through_transformers(original, folder, name)
     else:
         _read_sentencepiece(original, content)
+    if original.named is not None:
+        own_files |= {file for file in original.named.vocab_files_names.values() if file in folder}
+    own_files -= {"tokenizer.json", "tokenizer_config.json"}
+    for file in folder.files(map(folder.confined, sorted(own_files)), may_be_empty=True):
+        # Readers take any tokenizer.model for sentencepiece's.
+        if not TIKTOKEN_LINE.match(file.bytes_at(0, min(file.size, 200))):
+            original.own_files[file.path.name] = file
     return original
+
+
+def _complete(original: Original, kind: VocabularyFile, vocabulary: Mapping[Any, int], hints: Hints) -> None:
+    """Add the tokens that only the tokenizer's code has."""
+    if original.added:
+        return
+    bare = BareVocabulary(kind, hints.architecture, {**hints.settings, **original.settings})
+    completion = next(filter(None, (family.complete(bare) for family in maps.tokenizer_families())), None)
+    if completion is None:
+        return
+    new = [text for text in (*completion.special, *completion.ordinary) if text not in vocabulary]
+    ids = {**vocabulary, **{text: len(vocabulary) + offset for offset, text in enumerate(new)}}
+    for text in (*completion.special, *completion.ordinary):
+        original.added[ids[text]] = {"content": text, "special": text in completion.special}
+    roles = {key: text for key, text in hints.settings.items() if key in ROLE_SETTINGS and text in ids}
+    original.settings = {**completion.settings, **roles, **original.settings}
+    if isinstance(hints.settings.get("chat_template"), str):
+        original.settings.setdefault("chat_template", hints.settings["chat_template"])
+    original.stops = list(completion.stops)
 
 
 def _read_sentencepiece(original: Original, content: bytes) -> None:
@@ -145,18 +182,13 @@ def _tiktoken_encoder(ranks: dict[bytes, int], pattern: str, offset: int = 0) ->
     return lambda text: [rank + offset for rank in encoding.encode_ordinary(text)]
 
 
-def _read_tiktoken(original: Original, content: bytes) -> None:
+def _read_tiktoken(original: Original, content: bytes, hints: Hints) -> None:
     ranks = {base64.b64decode(token): int(rank) for token, rank in map(bytes.split, filter(None, content.splitlines()))}
     if sorted(ranks.values()) != list(range(len(ranks))) or any(bytes([byte]) not in ranks for byte in range(256)):
         raise ValueError("tokens are missing")
     original.backend, pattern = library.convert_tiktoken(ranks)
     original.encode, original.encoder = _tiktoken_encoder(ranks, pattern), "tiktoken"
-    if not original.added:  # Llama 3: Meta's code appends 256 tokens that the file does not have
-        reserved = (f"reserved_special_token_{number}" for number in range(256))
-        names = [f"<|{LLAMA_3_NAMED.get(offset) or next(reserved)}|>" for offset in range(256)]
-        original.added = {len(ranks) + offset: {"content": name} for offset, name in enumerate(names)}
-        original.settings = {"bos_token": names[0], "eos_token": names[1], **original.settings}
-        original.stops = [names[1], names[8], names[9]]
+    _complete(original, VocabularyFile.TIKTOKEN, ranks, hints)
     original.ends = _ends(original.settings, adds_bos=True)
 
 
@@ -179,7 +211,7 @@ def _read_tekken(original: Original, folder: Folder, name: str) -> None:
 def _read_through_transformers(original: Original, folder: Folder, name: str) -> None:
     settings, is_whole = original.settings, name.endswith(".json") and not name.startswith("vocab")
     names = [] if is_whole else [name, *(found[0] for found in folder.files_like(COMPANIONS))]
-    files = {name: folder.file(folder.confined(name)).path.read_bytes() for name in names}
+    files = {name: folder.content(folder.confined(name)) for name in names}
     if is_whole:
         files["tokenizer.json"] = folder.text(name).encode()
     if not library.is_known_class(settings.get("tokenizer_class", "")):

@@ -15,6 +15,7 @@ from typing import Any
 
 from porting.errors import BadInput, Damaged, EnvironmentFailure
 from porting.options import PathLike
+from porting.tensors import File
 from porting.version import VERSION
 from porting.writer.shards import Shard
 
@@ -46,6 +47,16 @@ def _took(descriptor: int, lock: Path) -> bool:
         return os.path.samestat(os.fstat(descriptor), lock.stat())
     except (BlockingIOError, FileNotFoundError):
         return False
+
+
+def _pieces(content: Any) -> Iterable[bytes | bytearray]:
+    """A file to copy, bytes, text, or values for JSON."""
+    if isinstance(content, File):
+        return content.pieces()
+    if isinstance(content, bytes):
+        return [content]
+    text = content if isinstance(content, str) else json.dumps(content, indent=2, sort_keys=True) + "\n"
+    return [text.encode(errors="replace")]
 
 
 class Staging:
@@ -159,12 +170,14 @@ class Staging:
 
     def add_files(self, files: Mapping[str, Any]) -> None:
         for name, content in files.items():
-            text = content if isinstance(content, str | bytes) else json.dumps(content, indent=2, sort_keys=True) + "\n"
-            (self.folder / name).write_bytes(text.encode(errors="replace") if isinstance(text, str) else text)
+            path = self.folder / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open("wb") as stream:
+                stream.writelines(_pieces(content))
 
     def publish(self) -> None:
         self.wait_for_disk()
-        for path in (*self.folder.iterdir(), self.folder):
+        for path in (*self.folder.rglob("*"), self.folder):
             _sync(path)
         self.check_output(())
         if self.is_file:

@@ -1,0 +1,127 @@
+"""Opening a LoRA adapter: one that was given, or one inside the source."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from pathlib import PureWindowsPath
+from typing import Any
+
+from porting.checkpoint import Checkpoint
+from porting.errors import BadInput, some
+from porting.folders import Location, first_with
+from porting.hub.download import REPO_ID
+from porting.inputs.opened import Inputs
+from porting.overlays.lora import Adapter, holds_adapter, separate
+from porting.overlays.lora_settings import refuse_other_methods, unknown_adapter_settings
+from porting.sources import read_source
+from porting.sources.base import Saved, Tensors
+from porting.tensors import equal, same_but_for_rounding
+
+TRAINED_WHOLE = ("non_lora_trainables.bin", "trainable_params.bin")
+"""Where trainers keep the tensors that they trained beside an adapter."""
+NOT_OF_THE_MODEL = ("quantization_config", "_name_or_path", "transformers_version", "dtype", "torch_dtype", "use_cache")
+
+
+def is_projector(checkpoint: Checkpoint) -> bool:
+    return any(".mm_projector." in name for name in checkpoint.tensors) and not any(
+        ".layers." in name for name in checkpoint.tensors
+    )
+
+
+def _settings(saved: Saved) -> dict[str, Any] | None:
+    for name in ("adapter_config.json", "lora_train_meta.json"):
+        if folder := first_with(saved.beside, name):
+            return folder.settings(name)
+    return None
+
+
+def _check_settings(inputs: Inputs, adapter: Adapter) -> None:
+    if adapter.settings is None and adapter.parts:
+        raise BadInput(f"{adapter.label}: adapter_config.json, which has the LoRA's alpha, is missing. Put it there.")
+    refuse_other_methods(adapter.label, adapter.settings or {})
+    inputs.settings.account_for(adapter.label, unknown_adapter_settings(adapter.settings or {}), inputs.options)
+
+
+def without_own_adapter(inputs: Inputs, checkpoint: Checkpoint) -> Checkpoint:
+    """A training checkpoint of a PEFT model holds the base and the adapter together."""
+    is_adapter, tensors = holds_adapter(checkpoint.tensors), checkpoint.tensors
+    if is_adapter:
+        tensors, inputs.own_adapter = separate(checkpoint.label, tensors, _settings(checkpoint.saved))
+    if is_projector(checkpoint) or (inputs.own_adapter and not set(inputs.own_adapter.names()) <= set(tensors)):
+        raise BadInput(
+            f"{checkpoint.label}: this is {'a LoRA adapter' if is_adapter else 'a projector'} without its base model. "
+            f"Give the base as the source, and this with --lora."
+        )
+    if not inputs.own_adapter:
+        return checkpoint
+    _check_settings(inputs, inputs.own_adapter)
+    return replace(checkpoint, tensors=tensors).recognised()
+
+
+def _trained_beside(inputs: Inputs, saved: Saved) -> Tensors:
+    tensors: Tensors = {}
+    for name in TRAINED_WHOLE:
+        folder = first_with(saved.beside, name)
+        if folder and not any(fnmatchcase(name, glob) for glob in inputs.options.drop):
+            tensors |= read_source(Location(folder, name)).ranks[0].tensors
+    return tensors
+
+
+def _require_same_base(inputs: Inputs, run: Checkpoint) -> None:
+    """A training run may hold its frozen base. That is left out only if it is the source."""
+    frozen = {name: tensor for name, tensor in run.tensors.items() if name in run.saved.frozen}
+    copies, base = separate(run.label, frozen, None)[0], inputs.base.tensors
+    if not (copies and inputs.reads_values):
+        return
+    different = [
+        name for name, copy in copies.items() if name in base and not equal(base[name], copy, same_but_for_rounding)
+    ]
+    if different or not copies.keys() & base.keys():
+        raise BadInput(
+            f"{run.label} holds the base that it was trained on, and {inputs.base.label} does not have its "
+            f"{some(different or copies, 3)}. Give the run itself as the source. For another base, give --lora an "
+            "adapter that was saved alone."
+        )
+    inputs.notes.append(f"The run's {len(copies)} frozen tensors equal the source's, and were left out.")
+
+
+def _own_config(inputs: Inputs, checkpoint: Checkpoint) -> dict[str, Any] | None:
+    """Training may have changed the model's config, as a longer context does."""
+    config, base = checkpoint.config, inputs.base.config or {}
+    if not config or "model_type" not in config or config == base:
+        return None
+    config = {key: value for key, value in config.items() if key != "quantization_config"}
+    if checkpoint.dialect and checkpoint.dialect.own_config(config):
+        return config
+    if base.get("model_type", config["model_type"]) != config["model_type"]:
+        raise BadInput(
+            f"{checkpoint.label}: its config.json is of a {config['model_type']!s:.40} model, and the base is a "
+            f"{base['model_type']!s:.40} model. Use the base that was trained."
+        )
+    if changed := [key for key in config if key not in NOT_OF_THE_MODEL and base.get(key) != config[key]]:
+        inputs.notes.append(f"The adapter's own config.json was used. It differs from the base's in {some(changed)}.")
+    return config
+
+
+def _note_other_base(inputs: Inputs, settings: dict[str, Any]) -> None:
+    named = str(settings.get("base_model_name_or_path") or "")
+    source = inputs.locations["source"]
+    last_part = PureWindowsPath(named).name  # the rest of a path is private
+    if last_part and source.label not in (named, last_part):
+        shown = named if REPO_ID.fullmatch(named) else last_part
+        inputs.notes.append(f"The adapter names {shown} as its base, and was applied to {source.label}.")
+
+
+def given_adapter(inputs: Inputs, checkpoint: Checkpoint) -> Adapter:
+    saved = checkpoint.saved
+    trained = {name: tensor for name, tensor in checkpoint.tensors.items() if name not in saved.frozen}
+    whole, adapter = separate(checkpoint.label, trained | _trained_beside(inputs, saved), _settings(saved))
+    adapter.replacements = whole | adapter.replacements
+    _check_settings(inputs, adapter)
+    if not (adapter.parts or is_projector(checkpoint)):
+        raise BadInput(f"{checkpoint.label}: it holds no LoRA tensors. For the difference of two models, use --delta.")
+    _require_same_base(inputs, checkpoint)
+    _note_other_base(inputs, adapter.settings or {})
+    adapter.config = _own_config(inputs, checkpoint)
+    return adapter

@@ -1,0 +1,98 @@
+"""The inputs of one job, once they are open."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from porting.checkpoint import Checkpoint, Given, join_ranks
+from porting.files import inventory
+from porting.folders import Folder, Location
+from porting.hub.download import locate
+from porting.integrity import refuse_doubles, refuse_unfilled_ends
+from porting.options import Options, PathLike
+from porting.overlays.lora import Adapter
+from porting.overlays.tower import Tower
+from porting.report import Input, InputFile
+from porting.sources import read_source
+from porting.sources.base import Saved
+from porting.tensors import File
+from porting.unknown_settings import UnknownSettings
+
+
+@dataclass
+class Inputs:
+    options: Options
+    reads_values: bool
+    """False for `inspect`, which looks at names and shapes alone."""
+    base: Checkpoint = field(init=False)
+    own_adapter: Adapter | None = None
+    delta: Checkpoint | None = None
+    adapters: list[Adapter] = field(default_factory=list)
+    tower: Tower | None = None
+    tokenizer: Location | None = None
+    config_folder: Folder | None = None
+    beside: list[Folder] = field(default_factory=list)
+    """Where a tokenizer or a generation config may lie, the most specific first."""
+    locations: dict[str, Location] = field(default_factory=dict)
+    """By role, as are the checkpoints."""
+    checkpoints: dict[str, Checkpoint] = field(default_factory=dict)
+    paths: list[Path] = field(default_factory=list)
+    """All that was named or read, which an output must never replace."""
+    carried: dict[str, File] = field(default_factory=dict)
+    left_behind: dict[Path, str] = field(default_factory=dict)
+    """The reasons that a file's name does not give."""
+    settings: UnknownSettings = field(default_factory=UnknownSettings)
+    problems: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def saved(self) -> list[Saved]:
+        return [checkpoint.saved for checkpoint in self.checkpoints.values()]
+
+    @property
+    def described(self) -> list[Input]:
+        formats = {role: checkpoint.saved.description for role, checkpoint in self.checkpoints.items()}
+        return [
+            Input(role, location.label, formats.get(role, ""), location.repo, location.revision)
+            for role, location in self.locations.items()
+        ]
+
+    @property
+    def used_files(self) -> set[Path]:
+        """One folder may serve in two roles."""
+        return {path for location in self.locations.values() for path in location.folder.opened}
+
+    def list_files(self, carried: Mapping[str, File]) -> list[InputFile]:
+        used, carried_paths = self.used_files, {file.path for file in carried.values()}
+        return [
+            entry
+            for role, location in self.locations.items()
+            for entry in inventory(role, location, used, carried_paths, self.left_behind)
+        ]
+
+    def locate(self, role: str, given: PathLike) -> Location:
+        options, is_source = self.options, role == "source"
+        revision, subfolder = (options.revision, options.subfolder) if is_source else (None, None)
+        location = self.locations[role] = locate(given, revision, subfolder, options.progress)
+        self.paths.append(location.folder.path / (location.file or ""))
+        return location
+
+    def read(self, role: str, given: Given, tag: str | None = None) -> Checkpoint:
+        location, config = self.locations[role], self.locations.get("config")
+        saved = read_source(
+            location,
+            tag,
+            given.config,
+            wants_adapter=role == "lora",
+            verify=self.options.verify,
+            config_folder=config.folder if config else None,
+        )
+        if self.reads_values:
+            refuse_doubles(saved.shares)
+            if role != "delta":  # what was not trained has a delta of zeros
+                refuse_unfilled_ends(tensor for rank in saved.ranks for tensor in rank.tensors.values())
+        self.paths += [file.path for file in saved.files] + [folder.path for folder in saved.beside]
+        self.checkpoints[role] = join_ranks(str(location), saved, given)
+        return self.checkpoints[role]

@@ -1,0 +1,57 @@
+"""What a tokenizer has in its code and not in its files."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """What the source's code does to its tokenizer's files."""
+
+    appended: tuple[str, ...] = ()
+    """Special tokens that follow the vocabulary, unless it has them."""
+    renamed: Mapping[str, str] = field(default_factory=dict)
+    prefix: tuple[str, ...] | None = None
+    """What goes before every text, in place of the tokenizer's own habit."""
+    pad_with_unknown: bool = False
+    stops: tuple[str, ...] = ()
+    """Tokens at which generation ends, besides the end of the text."""
+
+
+class VocabularyFile(Enum):
+    TIKTOKEN = "one base64 token and its rank on each line"
+    MERGES = "vocab.json and merges.txt"
+
+
+@dataclass(frozen=True)
+class BareVocabulary:
+    """A vocabulary whose files list no special tokens, with what is known of its model."""
+
+    kind: VocabularyFile
+    architecture: str
+    settings: Mapping[str, Any]
+    """From tokenizer_config.json, or from the run's own settings."""
+
+
+@dataclass(frozen=True)
+class Completion:
+    """What a family's tokenizer class adds to a bare vocabulary."""
+
+    special: tuple[str, ...]
+    ordinary: tuple[str, ...] = ()
+    """Added tokens that follow the special ones, and are kept when text is decoded."""
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    """Defaults for tokenizer_config.json."""
+    stops: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class TokenizerFamily:
+    """Found like a dialect. `complete` gives None for another family's vocabulary."""
+
+    name: str
+    complete: Callable[[BareVocabulary], Completion | None]
