@@ -12,11 +12,11 @@ import torch
 
 from porting import maps
 from porting.errors import BadInput, cause_of, some
-from porting.folders import first_with
 from porting.report import Value
 from porting.rope import in_old_spelling
 from porting.rules import Dialect, Facts
 from porting.sources.base import Saved, Tensors
+from porting.storage import first_with
 from porting.tensors import dtype_name
 
 LIVE_MODULE = ("plain", "deepspeed", "fsdp")

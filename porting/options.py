@@ -16,6 +16,10 @@ Progress = Callable[[str, int, int], None]
 DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
 
+class Notice(str):
+    """A stage that is worth a line of its own, such as a long wait."""
+
+
 class Watched(TypedDict, total=False):
     progress: Progress | None
 
@@ -60,14 +64,20 @@ class WriteOptions(TypedDict, total=False):
     launched: bool
 
 
-class PushOptions(Watched, total=False):
+class DestinationOptions(Watched, total=False):
     private: bool | None
     branch: str | None
     create_pr: bool
     commit_message: str | None
 
 
-class PortOptions(CheckOptions, WriteOptions, PushOptions, total=False):
+class PushOptions(DestinationOptions, total=False):
+    overwrite: bool
+    allow_untrained: bool
+    trust_remote_code: bool
+
+
+class PortOptions(CheckOptions, WriteOptions, DestinationOptions, total=False):
     push_to_hub: str | None
 
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import json
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from porting.errors import BadInput, reading
+from porting.publishable import is_private, publishable, redacted, redacted_secrets
 from porting.version import VERSION
 
 FORMAT_VERSION = 1
@@ -87,6 +88,8 @@ class Report:
     unmatched_target: dict[str, list[int]] = field(default_factory=dict)
     files: list[InputFile] = field(default_factory=list)
     ignored_settings: dict[str, str] = field(default_factory=dict)
+    digests: dict[str, str] = field(default_factory=dict)
+    """Of each file of the folder that was checked, which is all but the card and this report."""
     # These describe one run on one machine, and are not stored.
     output: str | None = None
     pushed_to: str | None = None
@@ -98,6 +101,22 @@ class Report:
 
     def check(self, name: str) -> Check | None:
         return next((check for check in self.checks if check.name == name), None)
+
+    def publishable(self) -> Report:
+        """Without secrets and local paths, which may have come with a config or a name."""
+        config = {
+            key: replace(value, value=publishable({key: value.value})[key], how=redacted(value.how))
+            for key, value in self.config.items()
+            if not is_private(key, value.value)
+        }
+        return replace(
+            self,
+            inputs=[replace(entry, name=redacted(entry.name), format=redacted(entry.format)) for entry in self.inputs],
+            checks=[replace(check, detail=redacted(check.detail)) for check in self.checks],
+            notes=[redacted(note) for note in self.notes],
+            config=config,
+            files=[replace(entry, name=redacted_secrets(entry.name)) for entry in self.files],
+        )
 
     def to_json(self, stored: bool = False) -> str:
         values = dict(vars(self))
@@ -124,4 +143,4 @@ class Report:
 
 
 OF_ONE_RUN = ("output", "pushed_to", "resumed_shards")
-ONLY_IF_FILLED = ("files", "ignored_settings")
+ONLY_IF_FILLED = ("files", "ignored_settings", "digests")

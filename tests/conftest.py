@@ -2,7 +2,7 @@ import os
 
 import pytest
 import torch
-from support import CASES, Case
+from support import CASES, Case, command
 
 torch.set_num_threads(1)
 os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
@@ -39,3 +39,11 @@ def hub():
     with LoopbackHub() as server:
         yield server
     assert not server.errors
+
+
+@pytest.fixture
+def run(hub, tmp_path):
+    """The command line, in a process that knows only the loopback hub."""
+    return lambda *arguments, xet=False, **env: command(
+        *arguments, env=hub.env(tmp_path / "home", xet) | env, cwd=tmp_path
+    )

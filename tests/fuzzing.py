@@ -9,8 +9,8 @@ import zipfile
 from support import CASES
 
 from porting.errors import PortError
-from porting.folders import Folder, Location
 from porting.sources import read_source
+from porting.storage import LocalFolder, Location
 from porting.tensors import blocks
 
 TARGETS = {
@@ -59,7 +59,7 @@ def fuzz(target, scratch, seeds):
     for seed in seeds:
         file.write_bytes(mutated_file(original, random.Random(seed)))
         try:
-            for rank in read_source(Location(Folder(source))).ranks:
+            for rank in read_source(Location(LocalFolder(source))).ranks:
                 for tensor in rank.tensors.values():
                     for block in blocks(tensor):
                         tensor.read(*block)

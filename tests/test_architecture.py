@@ -7,7 +7,7 @@ from support import ROOT
 
 # Each may import those before it.
 ORDER = """
-    version limits errors rope publishable quiet options unknown_settings report tensors integrity containers folders sources rules maps checkpoint
+    version limits errors rope publishable quiet options unknown_settings report storage model_files tensors integrity containers sources rules maps checkpoint
     overlays files target tokenizer hub inputs plan writer checks jobs api cli
 """.split()  # noqa: SIM905
 NEVER = {

@@ -13,7 +13,7 @@ from support import contents, edit_json, edit_torch, read_json, tiny
 
 import porting
 from porting.containers import read_file
-from porting.tensors import File
+from porting.storage import LocalFile
 
 
 class Payload:
@@ -136,10 +136,10 @@ def test_a_tensor_cannot_reach_outside_its_storage(tmp_path, offset, shape, stri
         return b"\x80\x02ctorch._utils\n_rebuild_tensor_v2\n(" + storage + b"".join(map(piece, numbers)) + b"tR."
 
     torch_zip(tmp_path / "a.pt", pickled(0, (4,), (1,)))
-    assert read_file(File.at(tmp_path / "a.pt")).shape == (4,)
+    assert read_file(LocalFile.at(tmp_path / "a.pt")).shape == (4,)
     torch_zip(tmp_path / "a.pt", pickled(offset, shape, strides))
     with pytest.raises(porting.BadInput, match=r"a\.pt"):
-        read_file(File.at(tmp_path / "a.pt"))
+        read_file(LocalFile.at(tmp_path / "a.pt"))
 
 
 def safetensors(header):

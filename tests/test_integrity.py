@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 from support import edit_json, edit_torch, read_json, refused, same_weights, tiny, weights
 
 import porting
-from porting.tensors import File
+from porting.storage import LocalFile
 from porting.tensors.coverage import Coverage, Span
 
 
@@ -75,7 +75,7 @@ def test_one_changed_bit_in_a_distributed_checkpoint_is_found(case, out):
     values = bytes(embedding[1].view(torch.uint8).tolist())
     file = next(file for file in checkpoint.folder.rglob("*.distcp") if values in file.read_bytes())
     flip(file, file.read_bytes().index(values))
-    assert f"{file.name}: bytes" in refused(checkpoint, out)
+    assert f"{file.name}: 6,144 of its bytes do not match their CRC" in refused(checkpoint, out)
 
 
 @pytest.fixture
@@ -118,9 +118,9 @@ def test_shards_of_a_damaged_file_are_not_reused_once_it_is_mended(pickled, out)
 
 
 def test_the_crcs_cost_no_second_read(pickled, out, monkeypatch):
-    sizes, read_into = [], File.read_into
+    sizes, read_into = [], LocalFile.read_into
     monkeypatch.setattr(
-        File, "read_into", lambda self, at, buffer: (sizes.append(len(buffer)), read_into(self, at, buffer))
+        LocalFile, "read_into", lambda self, at, buffer: (sizes.append(len(buffer)), read_into(self, at, buffer))
     )
     porting.merge(pickled.parent, out.with_name("unchecked"), verify=False)
     unchecked = sum(sizes)

@@ -15,7 +15,6 @@ import pytest
 from support import CASES, Case, contents, edit_torch, same_weights, tiny, weights
 
 import porting
-from porting.writer import staging
 
 SOURCE = CASES / "meta-llama3-mp2" / "source"
 SMALL_SHARDS = {"max_shard_size": "20kB"}
@@ -52,7 +51,7 @@ def test_a_kill_at_any_moment_loses_nothing_and_the_next_run_resumes(tmp_path, o
     began = time.monotonic()
     process.join()
     duration, new, resumed = time.monotonic() - began, contents(tmp_path / "whole"), 0
-    old = {"model.safetensors": b"an earlier model", "notes.txt": b"mine"}
+    old = {"model.safetensors": b"an earlier model", "config.json": b"{}"}
     moments = random.Random(sent)
     for _ in range(12):
         shutil.rmtree(out, ignore_errors=True)
@@ -131,36 +130,6 @@ def test_two_runs_on_one_output_cannot_mix(out):
 
     porting.port(SOURCE, out, progress=rival)
     assert "Another run" in str(refusals[0].value) and Case(SOURCE.parent).error(out) < 1e-4
-
-
-def test_without_an_atomic_swap_the_earlier_output_comes_back(monkeypatch, tmp_path, out):
-    monkeypatch.setattr(staging, "_exchanged", lambda *folders: False)
-    porting.port(CASES / "meta-tied/source", out)
-    earlier = contents(out)
-    (tmp_path / "out.port-staging").mkdir()
-    (tmp_path / "out.port-staging/lock").touch()
-    out.rename(tmp_path / "out.port-staging/previous")  # as a kill between the two renames leaves it
-    with pytest.raises(porting.BadInput, match="--overwrite"):
-        porting.port(SOURCE, out)
-    assert contents(out) == earlier
-    porting.port(SOURCE, out, overwrite=True)
-    assert Case(SOURCE.parent).error(out) < 1e-4 and list(tmp_path.iterdir()) == [out]
-
-
-def test_no_stale_file_survives_an_overwrite(out):
-    porting.port(CASES / "meta-tied/source", out)
-    porting.port(SOURCE, out, overwrite=True, **SMALL_SHARDS)
-    assert not (out / "model.safetensors").exists() and Case(SOURCE.parent).error(out) < 1e-4
-
-
-@pytest.mark.parametrize("output", ["source", ".", "delta", "link", "source/../source"])
-def test_an_input_or_its_parent_is_never_the_output(case, output):
-    delta = case("delta-vicuna-v0-pad")
-    (delta.folder / "link").symlink_to("source")
-    before = contents(delta.folder)
-    with pytest.raises(porting.BadInput, match="holds the input"):
-        delta.port(delta.folder / output, overwrite=True)
-    assert contents(delta.folder) == before
 
 
 def launch(tmp_path, launcher, *arguments, sitecustomize=""):

@@ -28,7 +28,7 @@ from support import (
 
 import porting
 from porting.containers import read_torch
-from porting.tensors import File
+from porting.storage import LocalFile
 
 
 def write_zero(folder, state, stage, world, frozen_lost=()):
@@ -419,7 +419,7 @@ def test_a_fused_projection_is_taken_apart_on_each_rank_before_the_join(out):
     checkpoint.port(out)
     ranks = sorted(checkpoint.source.rglob("*.pt"))
     gates = [
-        read_torch(File.at(rank))["model"]["decoder.layers.0.mlp.linear_fc1.weight"].read().chunk(2)[0]
+        read_torch(LocalFile.at(rank))["model"]["decoder.layers.0.mlp.linear_fc1.weight"].read().chunk(2)[0]
         for rank in ranks
     ]
     assert len(gates) == 2 and torch.equal(weights(out)["model.layers.0.mlp.gate_proj.weight"], torch.cat(gates))

@@ -10,7 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from porting.errors import BadInput, CheckFailed
-from porting.tensors import Adapted, File, InMemory, Latin1Text, Sum, blocks, equal, join, paste, raw_bytes, stored
+from porting.storage import LocalFile
+from porting.storage.parts import Latin1Text
+from porting.tensors import Adapted, InMemory, Sum, blocks, equal, join, paste, raw_bytes, stored
 
 
 def lazy(tensor):
@@ -25,7 +27,7 @@ def on_disk(folder, draw, shape):
     path = Path(tempfile.mkstemp(dir=folder)[1])
     path.write_bytes(b"odd" + raw_bytes(data).tobytes())
     view = data.permute([order.index(axis) for axis in range(len(shape))])[tuple(slice(size) for size in shape)]
-    return stored(File.at(path), 3, data.dtype, shape, view.stride()), view
+    return stored(LocalFile.at(path), 3, data.dtype, shape, view.stride()), view
 
 
 def one_step(folder, draw, ours, theirs):
@@ -91,8 +93,8 @@ def test_pieces_that_form_no_grid_are_pasted():
 def test_any_range_of_latin1_text_gives_its_bytes(tmp_path):
     data = torch.randint(256, (300_000,), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
     (tmp_path / "text").write_bytes(data.numpy().tobytes().decode("latin-1").encode())
-    file = File.at(tmp_path / "text")
-    tensor = stored(Latin1Text(file, 0, file.size, len(data)), 0, torch.uint8, (len(data),))
+    file = LocalFile.at(tmp_path / "text")
+    tensor = stored(Latin1Text(file.path, len(data), file.version, file), 0, torch.uint8, (len(data),))
     assert torch.equal(torch.cat([tensor.read(*block) for block in blocks(tensor, 7919)]), data)
 
 
@@ -126,7 +128,7 @@ def test_equal_sees_the_last_value():
 
 def test_a_file_that_changes_while_it_is_read_is_refused(tmp_path):
     (tmp_path / "data").write_bytes(bytes(8))
-    tensor = stored(File.at(tmp_path / "data"), 0, torch.float32, (2,))
+    tensor = stored(LocalFile.at(tmp_path / "data"), 0, torch.float32, (2,))
     (tmp_path / "data").write_bytes(bytes(12))
     with pytest.raises(BadInput, match="changed while it was read"):
         tensor.read()

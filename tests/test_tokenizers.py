@@ -11,9 +11,9 @@ import transformers
 from support import CASES, Case, downloaded, edit_json, read_json, tiny, write_mindformers
 
 import porting
-from porting.folders import Folder
 from porting.maps import chosen
 from porting.rules import Tokens
+from porting.storage import LocalFolder
 from porting.tokenizer import assemble, find_tokenizer
 
 SENTENCEPIECE = CASES / "meta-llama2-mp2/source/tokenizer.model"
@@ -26,7 +26,7 @@ def loaded(folder):
 
 def converted(source, tokens, out):
     out.mkdir()
-    tokenizer = assemble(find_tokenizer([Folder(source)]), tokens)
+    tokenizer = assemble(find_tokenizer([LocalFolder(source)]), tokens)
     for name, content in tokenizer.files.items():
         (out / name).write_bytes(content)
     return loaded(out)

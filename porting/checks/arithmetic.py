@@ -54,12 +54,12 @@ class Arithmetic:
 
     @classmethod
     @contextmanager
-    def open(cls, options: Options) -> Iterator[Arithmetic]:
+    def open(cls, options: Options, threads: int) -> Iterator[Arithmetic]:
         try:
             device = torch.zeros(1, device=options.device).cpu().new_zeros(1, device=options.device).device
         except (AssertionError, RuntimeError, ImportError) as error:
             raise BadInput(f"--device {options.device} cannot be used ({cause_of(error)}). Use cpu.") from error
-        pool = ThreadPoolExecutor(options.threads)
+        pool = ThreadPoolExecutor(threads)
         try:
             with single_threaded(), torch.no_grad():
                 yield cls(device, pool, options.tell)

@@ -26,7 +26,7 @@ def _reference(inputs: Inputs, arithmetic: Arithmetic) -> Recorded | OtherModel 
     other = open_inputs(
         options.reference, Options(progress=options.progress, trust_remote_code=options.trust_remote_code)
     )
-    inputs.paths += other.paths
+    inputs.other_paths += other.used_files
     plan = Planner(other, with_tokenizer=False).plan()
     if plan.problems:
         raise BadInput(*(f"--reference: {problem}" for problem in plan.problems))
@@ -47,7 +47,7 @@ class Bench:
     def open(cls, inputs: Inputs) -> Iterator[Bench]:
         """Reads --reference and --dataset at once, so that a mistake in them shows before the long work."""
         options = inputs.options
-        with Arithmetic.open(options) as arithmetic:
+        with Arithmetic.open(options, inputs.threads) as arithmetic:
             text = dataset_text(options.dataset) if options.dataset else None
             yield cls(options, arithmetic, _reference(inputs, arithmetic), text)
 

@@ -14,14 +14,15 @@ from porting.checks.parity import compare_runs, measure
 from porting.checks.probe import Probe
 from porting.checks.references import exact_weights, plan_runner
 from porting.checks.rounding import without_rounding
+from porting.checks.stand_in import on_this_machine
 from porting.checks.streamed import in_memory_names, run_model
 from porting.checks.tokenizer import check_tokenizer
 from porting.errors import PortError, cause_of, some
-from porting.folders import Folder
 from porting.plan import Plan, Planner
 from porting.report import Check
 from porting.sources.base import Request
 from porting.sources.plain import read_weights
+from porting.storage import Folder
 from porting.target.loading import load_without_weights
 from porting.target.model import Target
 from porting.tensors import LazyTensor, dtype_name
@@ -29,13 +30,18 @@ from porting.tensors import LazyTensor, dtype_name
 NOT_THE_MODELS_FAULT = (PortError, OSError, MemoryError)
 
 
-def check_folder(folder: Path, planner: Planner, plan: Plan, bench: Bench, found: Plan | None = None) -> list[Check]:
+def check_folder(folder: Folder, planner: Planner, plan: Plan, bench: Bench, found: Plan | None = None) -> list[Check]:
     """`found` describes a folder that we did not just write. Where that has no source, it is also the `plan`."""
+    with on_this_machine(folder, found) as path:
+        return _check(folder, path, planner, plan, bench, found)
+
+
+def _check(folder: Folder, path: Path, planner: Planner, plan: Plan, bench: Bench, found: Plan | None) -> list[Check]:
     bench.options.tell("Loading the result")
     architecture = (found or plan).architecture
     assert architecture
     try:
-        model, faults = load_without_weights(folder, architecture, found and found.target and found.target.model.config)
+        model, faults = load_without_weights(path, architecture, found and found.target and found.target.model.config)
     except Exception as error:
         return [Check("load", "failed", f"{architecture.auto_class} cannot load it: {cause_of(error)}")]
     if type(model).__name__ != architecture.name:
@@ -45,7 +51,7 @@ def check_folder(folder: Path, planner: Planner, plan: Plan, bench: Bench, found
     checks = [Check("load", "passed", f"{architecture.auto_class} finds every tensor and no other")]
     stops = plan.values.get("eos_token_id")
     stops_are_given = stops is not None and stops.how in ("--set", "--config")
-    tokenizer_check, tokenizer = check_tokenizer(folder, plan.tokenizer, model, stops_are_given)
+    tokenizer_check, tokenizer = check_tokenizer(path, plan.tokenizer, model, stops_are_given)
     passes = Passes(folder, Target(model), tokenizer, planner, plan, bench, has_source=plan is not found)
     steps = {
         "logits": passes.parity,
@@ -68,11 +74,18 @@ class Passes:
     """The checks that run the folder's model."""
 
     def __init__(
-        self, folder: Path, target: Target, tokenizer: Any, planner: Planner, plan: Plan, bench: Bench, has_source: bool
+        self,
+        folder: Folder,
+        target: Target,
+        tokenizer: Any,
+        planner: Planner,
+        plan: Plan,
+        bench: Bench,
+        has_source: bool,
     ) -> None:
         self.target, self.tokenizer, self.planner, self.plan, self.bench = target, tokenizer, planner, plan, bench
         self.has_source = has_source
-        saved = read_weights(Request(Folder(folder), None, []))
+        saved = read_weights(Request(folder, None, []))
         assert saved
         self.written = in_memory_names(target, saved.ranks[0].tensors)
         self.unrounded = without_rounding(self.written, exact_weights(plan)) if has_source else {}

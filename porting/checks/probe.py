@@ -16,6 +16,7 @@ import torch
 from porting.errors import BadInput, EnvironmentFailure, cause_of
 from porting.options import PathLike
 from porting.quiet import quiet
+from porting.storage.buckets import URL
 from porting.tokenizer import Tokenizer
 
 SAMPLE = (
@@ -104,12 +105,11 @@ def dataset_text(name: PathLike) -> str:
 def _text_of(name: PathLike, datasets: Any) -> str:
     path = Path(name)
     try:
-        if path.is_file():
+        if path.is_file() or URL.fullmatch(os.fspath(name)):
             kind = FILE_KINDS.get(path.suffix.lower(), "text")
             encoding = {"encoding": "utf-8-sig"} if kind in ("text", "csv") else {}
-            splits = datasets.load_dataset(
-                kind, data_files=glob.escape(str(path.absolute())), streaming=True, **encoding
-            )
+            file = glob.escape(str(path.absolute())) if path.is_file() else name
+            splits = datasets.load_dataset(kind, data_files=file, streaming=True, **encoding)
         else:
             splits = datasets.load_dataset(*os.fspath(name).split(":", 1), streaming=True)
         rows = list(

@@ -15,7 +15,8 @@ from porting.containers.safetensors_file import read_safetensors
 from porting.errors import BadInput, reading, some
 from porting.plan import Plan
 from porting.report import Check
-from porting.tensors import File, LazyTensor
+from porting.storage import File
+from porting.tensors import LazyTensor
 
 IDS = ("input_ids", "attention_mask", "position_ids", "decoder_input_ids", "token_type_ids")
 MODEL_INPUTS = (*IDS, "pixel_values", "image_sizes")
@@ -61,17 +62,17 @@ class Recorded:
 
     @classmethod
     def read(cls, file: File) -> Recorded:
-        with reading(file.path, "a reference file"):
+        with reading(file, "a reference file"):
             if file.bytes_at(0, 2) == b"PK":
-                with np.load(file.path, allow_pickle=False) as arrays:
+                with np.load(file.stream(), allow_pickle=False) as arrays:
                     held = {name: torch.from_numpy(arrays[name]) for name in arrays.files}
             else:
                 held = {name: tensor.read() for name, tensor in read_safetensors(file)[0].items()}
         if held.keys() - set(MODEL_INPUTS) != {"logits"} or not {"input_ids", "pixel_values"} & held.keys():
-            raise BadInput(f"{file.path}: it holds {some(held)}. It needs logits, and some of {some(MODEL_INPUTS, 9)}.")
+            raise BadInput(f"{file}: it holds {some(held)}. It needs logits, and some of {some(MODEL_INPUTS, 9)}.")
         logits = held.pop("logits")
         if not logits.is_floating_point() or not logits.numel():
-            raise BadInput(f"{file.path}: its logits are empty or not floating-point. Save them as float32.")
+            raise BadInput(f"{file}: its logits are empty or not floating-point. Save them as float32.")
         inputs = {name: value.float() if name == "pixel_values" else value.long() for name, value in held.items()}
         if "input_ids" in inputs:
             logits = logits[None] if inputs["input_ids"].ndim == 1 else logits

@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from porting.errors import cause_of
-from porting.folders import Folder
 from porting.plan.token_ids import as_list
 from porting.report import Check
+from porting.storage import LocalFolder
 from porting.target.tokenizers import load_folder
 from porting.tokenizer import Tokenizer, probes
 
@@ -28,8 +28,8 @@ def check_tokenizer(folder: Path, source: Tokenizer | None, model: Any, stops_ar
     size, rows = max(source.vocabulary.values()) + 1, getattr(config, "vocab_size", None)
     if rows and max(size, len(loaded)) > rows:
         faults.append(f"it has {max(size, len(loaded))} tokens, and the embedding has {rows} rows")
-    if "generation_config.json" in Folder(folder) and not (stops_are_given or model.config.is_encoder_decoder):
-        stops = as_list(Folder(folder).settings("generation_config.json").get("eos_token_id"))
+    if "generation_config.json" in LocalFolder(folder) and not (stops_are_given or model.config.is_encoder_decoder):
+        stops = as_list(LocalFolder(folder).settings("generation_config.json").get("eos_token_id"))
         if missed := {*source.stops, *as_list(getattr(config, "eos_token_id", None))} - set(stops):
             faults.append(f"generation_config.json does not stop at the tokens {sorted(missed)}")
     if faults:

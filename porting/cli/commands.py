@@ -32,7 +32,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 110},
 )
-Source = Annotated[str, typer.Argument(metavar="SOURCE", help="A file, a folder or a Hub repo id.")]
+Source = Annotated[
+    str, typer.Argument(metavar="SOURCE", help="A file, a folder, a URL such as s3://, or a Hub repo id.")
+]
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A transformers folder.")]
 
 

@@ -49,7 +49,7 @@ FLAGS = {
     ),
     "safe_serialization": _switch("As DeepSpeed spells it; a folder is always safetensors.", "--safe_serialization"),
     "max_shard_size": _text("SIZE", "Default: 5GB.", "--max-shard-size", "--max_shard_size"),
-    "overwrite": _switch("Replace an OUTPUT that holds files.", "--overwrite"),
+    "overwrite": _switch("Replace the model in OUTPUT, or in a repo that is an input.", "--overwrite"),
     "reference": _text("REF", "Recorded logits, or a transformers model, to compare with.", "--reference"),
     "dataset": _text("NAME", "Text to score: a dataset id or a file.", "--dataset"),
     "allow_untrained": _switch("Accept a model that predicts text no better than chance.", "--allow-untrained"),

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from porting.options import Progress
+from porting.options import Notice, Progress
 
 SECONDS_BETWEEN_LINES = 15
 
@@ -16,7 +16,9 @@ def plain_progress() -> Iterator[Progress]:
 
     def tell(stage: str, done: int, total: int) -> None:
         nonlocal last
-        if total and time.monotonic() - last > SECONDS_BETWEEN_LINES:
+        if isinstance(stage, Notice):
+            print(stage, file=sys.stderr, flush=True)
+        elif total and time.monotonic() - last > SECONDS_BETWEEN_LINES:
             last = time.monotonic()
             print(f"{stage}: {done / 1e9:.1f} of {total / 1e9:.1f} GB", file=sys.stderr, flush=True)
 

@@ -5,9 +5,10 @@ from typing import Any, Literal
 from porting.containers.mindspore_file import read_mindspore
 from porting.containers.numpy_files import read_paddle
 from porting.containers.safetensors_file import read_safetensors
-from porting.containers.torch_file import LEGACY_MAGIC, ZIP_MAGIC, read_torch
+from porting.containers.torch_file import LEGACY_MAGIC, read_torch
 from porting.errors import BadInput, damaged
-from porting.tensors import File
+from porting.storage import File
+from porting.storage.parts import ZIP_MAGIC
 
 Kind = Literal["torch", "safetensors", "paddle", "mindspore"]
 
@@ -23,8 +24,8 @@ def kind_of(file: File) -> Kind:
     if head[0] == 0x0A and 0x0A in head[2:7]:
         return "mindspore"
     if head.startswith(b"GGUF"):
-        raise BadInput(f"{file.path}: this is a GGUF file. transformers loads those itself, with gguf_file=.")
-    raise damaged(file.path, "it is damaged or encrypted, or no torch, safetensors, Paddle or MindSpore file")
+        raise BadInput(f"{file}: this is a GGUF file. transformers loads those itself, with gguf_file=.")
+    raise damaged(file, "it is damaged or encrypted, or no torch, safetensors, Paddle or MindSpore file")
 
 
 def read_file(file: File) -> Any:

@@ -11,7 +11,9 @@ from porting import limits
 from porting.containers.pickles import Unpickler
 from porting.containers.torch_file import DTYPES, read_torch
 from porting.errors import BadInput, damaged, reading
-from porting.tensors import Constant, File, LazyTensor, Shape, paste
+from porting.storage import File
+from porting.storage.parts import Part
+from porting.tensors import Constant, LazyTensor, Shape, paste
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -19,14 +21,12 @@ class Chunk(LazyTensor):
     """A piece whose zip is opened only when its values are wanted."""
 
     file: File
-    start: int
-    stop: int
 
     @cached_property
     def _inside(self) -> LazyTensor:
-        found = read_torch(self.file, self.start, self.stop)
+        found = read_torch(self.file)
         if not isinstance(found, LazyTensor) or (found.numel, found.dtype) != (self.numel, self.dtype):
-            raise damaged(self.file.path, "a chunk is not what .metadata says, so they come from different saves")
+            raise damaged(self.file, "a chunk is not what .metadata says, so they come from different saves")
         return found.reshape(self.shape)
 
     def operands(self) -> Iterator[LazyTensor]:
@@ -40,11 +40,11 @@ class DistributedCheckpoint:
     """`locate` turns a name from the metadata into a file of the checkpoint."""
 
     def __init__(self, metadata: File, locate: Callable[[str], File]) -> None:
-        self._path, self._locate = metadata.path, locate
+        self._path, self._locate = str(metadata), locate
         self.files: dict[str, File] = {}
         self.chunks: dict[str, dict[str, LazyTensor]] = {}
         """What each file holds of the tensors that were asked for."""
-        with reading(self._path, "a distributed checkpoint's metadata"), self._path.open("rb") as stream:
+        with reading(self._path, "a distributed checkpoint's metadata"), metadata.stream(1 << 20) as stream:
             if metadata.size > limits.DCP_METADATA_BYTES:
                 raise ValueError(f"it is over the limit of {limits.DCP_METADATA_BYTES:,} bytes")
             allowance = max(limits.PICKLE_BYTES, limits.DCP_METADATA_GROWTH * metadata.size)
@@ -60,7 +60,7 @@ class DistributedCheckpoint:
                 key: tuple(map(int, entry["size"])) for key, entry in self._entries.items() if "size" in entry
             }
 
-    def _extent(self, key: str, corner: Shape | None) -> tuple[File, int, int]:
+    def _extent(self, key: str, corner: Shape | None) -> File:
         place = self._places[key, corner]
         name = place["relative_path"]
         if place.get("transform_descriptors") or name.endswith(".safetensors"):
@@ -69,8 +69,8 @@ class DistributedCheckpoint:
             self.files[name] = self._locate(name)
         start, stop = int(place["offset"]), int(place["offset"]) + int(place["length"])
         if not 0 <= start < stop <= self.files[name].size:
-            raise damaged(self.files[name].path, "the file is truncated: .metadata points past its end")
-        return self.files[name], start, stop
+            raise damaged(self.files[name], "the file is truncated: .metadata points past its end")
+        return Part.of(self.files[name], start, stop - start)
 
     def tensor(self, key: str) -> LazyTensor:
         with reading(f"{self._path} ({key})", "a whole tensor"):
@@ -83,12 +83,12 @@ class DistributedCheckpoint:
             for chunk in entry["chunks"]:
                 corner, size = (tuple(map(int, chunk.attributes[field])) for field in ("offsets", "sizes"))
                 if min(size, default=1) > 0:
-                    piece = Chunk(size, dtype, *self._extent(key, corner))
+                    piece = Chunk(size, dtype, self._extent(key, corner))
                     pieces.append((corner, piece))
-                    self.chunks.setdefault(str(piece.file.path), {})[key] = piece
+                    self.chunks.setdefault(str(piece.file), {})[key] = piece
             return paste(self.shapes[key], pieces)
 
     def value(self, key: str) -> Any:
         """An entry that is not a tensor."""
         with reading(self._path, "a distributed checkpoint's metadata"):
-            return read_torch(*self._extent(key, None))
+            return read_torch(self._extent(key, None))

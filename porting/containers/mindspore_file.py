@@ -9,7 +9,9 @@ import torch
 
 from porting import limits
 from porting.errors import BadInput, reading
-from porting.tensors import Crc, File, LazyTensor, join, stored
+from porting.storage import File
+from porting.storage.parts import Part
+from porting.tensors import Crc, LazyTensor, join, stored
 
 CRC_MARK, CRC_BYTES = b"crc_num", 17
 DTYPES = {
@@ -78,31 +80,32 @@ def _recorded_crc(file: File) -> Crc | None:
     if stop <= 0 or file.bytes_at(stop, len(CRC_MARK)) != CRC_MARK:
         return None
     digits = file.bytes_at(stop + len(CRC_MARK), CRC_BYTES - len(CRC_MARK))
-    return Crc(file, 0, stop, int.from_bytes(digits, "big"))
+    return Crc(Part.of(file, 0, stop), int.from_bytes(digits, "big"))
 
 
 def read_mindspore(file: File) -> dict[str, LazyTensor]:
     slices: dict[str, list[LazyTensor]] = {}
     shapes: dict[str, list[int]] = {}
     crc = _recorded_crc(file)
-    with reading(file.path, "a MindSpore checkpoint"), file.path.open("rb", buffering=512) as stream:
-        for _, record in Message(stream, 0, crc.stop if crc else file.size).fields():
+    body = crc.file if crc else file
+    with reading(file, "a MindSpore checkpoint"), file.stream(512) as stream:
+        for _, record in Message(stream, 0, body.size).fields():
             if not isinstance(record, Message):
                 raise ValueError("it holds something other than tensors")
             name = record.text(1)
             if not (found := record.messages(2)):
-                raise BadInput(f"{file.path}: {name} is a hash table, which no transformers model can hold.")
+                raise BadInput(f"{file}: {name} is a hash table, which no transformers model can hold.")
             kind, data = found[0].text(2), found[0].messages(3)[0]
             if kind == "str":
                 continue
             if kind not in DTYPES:
-                raise BadInput(f"{file.path}: {name} has the quantised or unknown type {kind}.")
+                raise BadInput(f"{file}: {name} has the quantised or unknown type {kind}.")
             count, left_over = divmod(data.stop - data.start, DTYPES[kind].itemsize)
             shape = found[0].numbers(1)
             if left_over or min(shape, default=0) < 0 or shapes.setdefault(name, shape) != shape:
                 raise ValueError(f"the records of {name} do not fit together")
             record_shape = shape if math.prod(shape) == count else [count]
-            slices.setdefault(name, []).append(stored(file, data.start, DTYPES[kind], record_shape, crc=crc))
+            slices.setdefault(name, []).append(stored(body, data.start, DTYPES[kind], record_shape, crc=crc))
         return {name: _whole(parts, shapes[name]) for name, parts in slices.items()}
 
 
@@ -124,7 +127,7 @@ class Placement:
 
 
 def read_strategy(file: File) -> dict[str, Placement]:
-    with reading(file.path, "a MindSpore strategy file"), file.path.open("rb") as stream:
+    with reading(file, "a MindSpore strategy file"), file.stream() as stream:
         placements = {}
         for item in Message(stream, 0, file.size).messages(3, limits.TENSORS):
             layout = item.messages(2)[0]

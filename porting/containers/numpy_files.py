@@ -9,7 +9,9 @@ import torch
 
 from porting.containers.pickles import Opaque, Unpickler, Unread
 from porting.errors import reading
-from porting.tensors import File, InMemory, Latin1Text, LazyTensor, join, stored
+from porting.storage import File
+from porting.storage.parts import Latin1Text, Part
+from porting.tensors import InMemory, LazyTensor, join, stored
 
 # numpy has no bfloat16, so Paddle stores its bits as u2.
 DTYPES = {
@@ -52,7 +54,8 @@ def _array(file: File, value: Any) -> LazyTensor | None:
     in_file_order = shape[::-1] if is_fortran else shape
     array: LazyTensor
     if isinstance(data, Unread) and data.is_text and size <= data.stop - data.start:
-        array = stored(Latin1Text(file, data.start, data.stop, size), 0, dtype, in_file_order)
+        text = Part.of(file, data.start, data.stop - data.start)
+        array = stored(Latin1Text(file.path, size, file.version, text), 0, dtype, in_file_order)
     elif isinstance(data, Unread) and not data.is_text and size == data.stop - data.start:
         array = stored(file, data.start, dtype, in_file_order)
     elif isinstance(data, str) and size == len(data):
@@ -63,7 +66,7 @@ def _array(file: File, value: Any) -> LazyTensor | None:
 
 
 def read_paddle(file: File) -> dict[str, LazyTensor]:
-    with reading(file.path, "a file of paddle.save"), file.path.open("rb") as stream:
+    with reading(file, "a file of paddle.save"), file.stream() as stream:
         builders = {"builtins.tuple": lambda items: items, "__builtin__.tuple": lambda items: items}
         saved = dict(Unpickler(stream, file.size, builders, leave_data_unread=True).load())
         saved.pop("StructuredToParameterName@@", None)
@@ -79,7 +82,7 @@ def read_paddle(file: File) -> dict[str, LazyTensor]:
 
 
 def read_npy(file: File) -> LazyTensor:
-    with reading(file.path, "a .npy file"), file.path.open("rb") as stream:
+    with reading(file, "a .npy file"), file.stream() as stream:
         first = np.lib.format.read_magic(stream) == (1, 0)
         read_header = np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0
         try:

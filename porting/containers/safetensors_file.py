@@ -1,13 +1,15 @@
 """The header of a safetensors file. The library maps the file and gives no offsets, so it is read here."""
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from porting import limits
 from porting.errors import BadInput, damaged, reading
-from porting.tensors import File, LazyTensor, stored
+from porting.storage import File
+from porting.tensors import LazyTensor, stored
 
 DTYPES = {
     "F64": torch.float64,
@@ -28,6 +30,19 @@ DTYPES = {
     "U8": torch.uint8,
     "BOOL": torch.bool,
 }
+LABELS = {dtype: label for label, dtype in DTYPES.items()}
+
+
+def header_for(tensors: Mapping[str, LazyTensor]) -> bytes:
+    """Of a file that holds these tensors in this order."""
+    entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name, tensor in tensors.items():
+        start, end = end, end + tensor.nbytes
+        entries[name] = {"dtype": LABELS[tensor.dtype], "shape": tensor.shape, "data_offsets": [start, end]}
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -38,7 +53,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def read_safetensors(file: File, u16: torch.dtype = torch.uint16) -> tuple[dict[str, LazyTensor], dict[str, str]]:
     """The tensors and the metadata. Paddle labels bfloat16 as U16."""
-    with reading(file.path, "a safetensors file"):
+    with reading(file, "a safetensors file"):
         length = int.from_bytes(file.bytes_at(0, 8), "little")
         if length > limits.HEADER_BYTES:
             raise ValueError(f"its header is over the limit of {limits.HEADER_BYTES:,} bytes")
@@ -51,11 +66,11 @@ def read_safetensors(file: File, u16: torch.dtype = torch.uint16) -> tuple[dict[
         end = 0
         for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
             if entry["dtype"] not in DTYPES:
-                raise BadInput(f"{file.path}: {name} has the unknown or quantised type {entry['dtype']}.")
+                raise BadInput(f"{file}: {name} has the unknown or quantised type {entry['dtype']}.")
             dtype = u16 if entry["dtype"] == "U16" else DTYPES[entry["dtype"]]
             tensors[name] = stored(file, 8 + length + end, dtype, entry["shape"])
             if entry["data_offsets"] != [end, end := end + tensors[name].nbytes]:
                 raise ValueError(f"the offsets of {name} do not fit its shape or its neighbours")
         if 8 + length + end != file.size:
-            raise damaged(file.path, "its length is not what its header says")
+            raise damaged(file, "its length is not what its header says")
         return tensors, metadata

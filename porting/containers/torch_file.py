@@ -15,9 +15,11 @@ from zlib_ng import zlib_ng
 from porting import limits
 from porting.containers.pickles import Global, Opaque, Unpickler
 from porting.errors import BadInput, reading
-from porting.tensors import Crc, File, LazyTensor, stored
+from porting.storage import File
+from porting.storage.file import RawStream
+from porting.storage.parts import ZIP_MAGIC, ZipMember
+from porting.tensors import Crc, LazyTensor, stored
 
-ZIP_MAGIC = b"PK\x03\x04"
 LEGACY_MAGIC = bytes.fromhex("8a0a6cfc9c46f9206aa85019")
 STORAGES = {
     "DoubleStorage": torch.float64,
@@ -38,32 +40,31 @@ DTYPES = {f"torch.{name}": value for name, value in vars(torch).items() if isins
 
 @dataclass(frozen=True)
 class Storage:
+    file: File
     start: int
     stop: int
     dtype: torch.dtype
     crc: Crc | None = None
 
 
-def read_torch(file: File, start: int = 0, stop: int | None = None) -> Any:
-    """The saved object, with lazy tensors. A distributed checkpoint keeps many such files inside one."""
-    stop = file.size if stop is None else stop
-    with reading(file.path, "a file of torch.save"):
-        if file.bytes_at(start, 4) == ZIP_MAGIC:
-            return _read_zip(file, start, stop)
-        with file.path.open("rb") as stream:
-            return _read_legacy(file, stream)
+def read_torch(file: File) -> Any:
+    """The saved object, with lazy tensors."""
+    with reading(file, "a file of torch.save"):
+        if file.bytes_at(0, 4) == ZIP_MAGIC:
+            return _read_zip(file)
+        return _read_legacy(file, file.stream())
 
 
 def _dtype_of(storage_class: Global) -> torch.dtype:
     return STORAGES.get(storage_class.name.rpartition(".")[2], torch.uint8)
 
 
-def _unpickle(file: File, stream: IO[bytes], stop: int, storage: Callable[..., Storage]) -> Any:
+def _unpickle(stream: IO[bytes], stop: int, storage: Callable[..., Storage]) -> Any:
     def tensor(data: Storage, first: int, shape: Any, strides: Any, *_: Any, dtype: Any = None) -> LazyTensor:
         dtype = dtype or data.dtype
         if type(first) is not int or first < 0:
             raise ValueError("a tensor begins before its data")
-        return stored(file, data.start + first * dtype.itemsize, dtype, shape, strides, data.stop, data.crc)
+        return stored(data.file, data.start + first * dtype.itemsize, dtype, shape, strides, data.stop, data.crc)
 
     def with_attributes(rebuild: Global, kind: Global, args: tuple[Any, ...], state: Any) -> Any:
         made = unpickler.call(rebuild, args)
@@ -86,81 +87,72 @@ def _unpickle(file: File, stream: IO[bytes], stop: int, storage: Callable[..., S
     return unpickler.load()
 
 
-class _Window(io.RawIOBase):
-    """Part of a file, as a file."""
+class _BoundedStream(RawStream):
+    """zipfile reads as much as a directory claims."""
 
-    def __init__(self, file: File, start: int, stop: int) -> None:
-        self.file, self.start, self.length, self.position = file, start, stop - start, 0
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self.position = max(0, offset + (0, self.position, self.length)[whence])
-        return self.position
-
-    def read(self, size: int = -1) -> bytes:
-        left = max(0, self.length - self.position)
-        size = left if size < 0 else min(size, left)
+    def read(self, size: int | None = -1) -> bytes:
+        left = max(0, self.file.size - self.position)
+        size = left if size is None or size < 0 else min(size, left)
         if size > limits.HEADER_BYTES:
             raise ValueError(f"its header is over the limit of {limits.HEADER_BYTES:,} bytes")
-        self.position += size
-        return bytes(self.file.bytes_at(self.start + self.position - size, size))
+        return super().read(size) or b""
 
 
 class _Zip:
     """torch stores its members uncompressed, so each is a range of the file."""
 
-    def __init__(self, file: File, start: int, stop: int) -> None:
-        self.file, self.start, self.stop = file, start, stop
+    def __init__(self, file: File) -> None:
+        self.file = file
         try:
-            listed = zipfile.ZipFile(_Window(file, start, stop)).infolist()
+            listed = zipfile.ZipFile(_BoundedStream(file)).infolist()
         except zipfile.BadZipFile as error:
             raise ValueError("its zip directory is missing, so it is probably truncated") from error
-        self.members = {member.filename.partition("/")[2]: member for member in listed}
+        self._entries = {entry.filename.partition("/")[2]: entry for entry in listed}
+        self._members: dict[str, tuple[File, Crc | None]] = {}
 
-    def storage(self, name: str, dtype: torch.dtype) -> Storage:
-        file, member = self.file, self.members[name]
-        if member.compress_type != zipfile.ZIP_STORED or member.flag_bits & 0x61:
-            raise BadInput(f"{file.path}: its members are compressed or encrypted. Save it again with torch.save.")
-        header = self.start + member.header_offset
-        signature, name_length, extra_length = struct.unpack("<4s22xHH", file.bytes_at(header, 30))
-        first = header + 30 + name_length + extra_length
-        last = first + member.file_size
-        if signature != ZIP_MAGIC or last > self.stop:
-            raise ValueError(f"the zip member {member.filename} is not where the directory says")
-        # torch writes 0 when it is told to compute no CRCs.
-        return Storage(first, last, dtype, Crc(file, first, last, member.CRC) if member.CRC else None)
+    def __contains__(self, name: str) -> bool:
+        return name in self._entries
 
-    def read(self, name: str) -> bytearray:
-        place = self.storage(name, torch.uint8)
-        if place.stop - place.start > limits.HEADER_BYTES:
+    def member(self, name: str) -> tuple[File, Crc | None]:
+        if name not in self._members:
+            entry = self._entries[name]
+            if entry.compress_type != zipfile.ZIP_STORED or entry.flag_bits & 0x61:
+                raise BadInput(f"{self.file}: its members are compressed or encrypted. Save it again with torch.save.")
+            member = ZipMember.of(self.file, entry.header_offset, entry.file_size)
+            # torch writes 0 when it is told to compute no CRCs.
+            self._members[name] = member, Crc(member, entry.CRC) if entry.CRC else None
+        return self._members[name]
+
+    def read(self, name: str) -> bytes:
+        member, crc = self.member(name)
+        if member.size > limits.HEADER_BYTES:
             raise ValueError(f"its header is over the limit of {limits.HEADER_BYTES:,} bytes")
-        data = self.file.bytes_at(place.start, place.stop - place.start)
-        if place.crc and zlib_ng.crc32(data) != place.crc.expected:
+        data = member.content()
+        if crc and zlib_ng.crc32(data) != crc.expected:
             raise ValueError(f"{name} does not match its CRC")
         return data
 
 
 def saved_as(file: File) -> str | None:
     """The name, less its suffix, that was given to torch.save. Only the zip layout records it."""
-    with reading(file.path, "a file of torch.save"):
+    with reading(file, "a file of torch.save"):
         if file.bytes_at(0, 4) != ZIP_MAGIC:
             return None
         (length,) = struct.unpack("<26xH2x", file.bytes_at(0, 30))
         return file.bytes_at(30, length).decode(errors="replace").partition("/")[0]
 
 
-def _read_zip(file: File, start: int, stop: int) -> Any:
-    archive = _Zip(file, start, stop)
-    if "byteorder" in archive.members and archive.read("byteorder") != b"little":
-        raise BadInput(f"{file.path}: it is big-endian. Load and save it with torch on a little-endian machine.")
+def _read_zip(file: File) -> Any:
+    archive = _Zip(file)
+    if "byteorder" in archive and archive.read("byteorder") != b"little":
+        raise BadInput(f"{file}: it is big-endian. Load and save it with torch on a little-endian machine.")
     pickled = archive.read("data.pkl")
 
     def storage(dtype: torch.dtype, key: str, *_: Any) -> Storage:
-        return archive.storage("data/" + key, dtype)
+        member, crc = archive.member("data/" + key)
+        return Storage(member, 0, member.size, dtype, crc)
 
-    return _unpickle(file, io.BytesIO(pickled), len(pickled), storage)
+    return _unpickle(io.BytesIO(pickled), len(pickled), storage)
 
 
 def _read_legacy(file: File, stream: IO[bytes]) -> Any:
@@ -180,14 +172,15 @@ def _read_legacy(file: File, stream: IO[bytes]) -> Any:
     places, position = {}, stream.tell()
     for key in keys:
         count, item = sizes[key]
-        if struct.unpack("<q", file.bytes_at(position, 8))[0] != count or count < 0:
+        is_checked = key == keys[-1] or not file.is_remote  # the last one shows that all lengths add up
+        if count < 0 or (is_checked and struct.unpack("<q", file.bytes_at(position, 8))[0] != count):
             raise ValueError("a storage's length differs from its record")
         places[key] = (position + 8, position + 8 + count * item)
         position = places[key][1]
 
     def storage(dtype: torch.dtype, key: str, _device: str, _count: int, view: Any = None) -> Storage:
         skipped = max(0, int(view[1])) * dtype.itemsize if view else 0
-        return Storage(places[key][0] + skipped, places[key][1], dtype)
+        return Storage(file, places[key][0] + skipped, places[key][1], dtype)
 
     stream.seek(body)
-    return _unpickle(file, stream, limit, storage)
+    return _unpickle(stream, limit, storage)

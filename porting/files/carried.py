@@ -5,10 +5,9 @@ from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
 
 from porting.errors import BadInput, reading
-from porting.files.kinds import LICENCE
-from porting.folders import Folder, first_with
+from porting.model_files import LICENCE
 from porting.sources.base import Saved
-from porting.tensors import File
+from porting.storage import File, Folder, first_with
 
 MODULES = "modules.json"
 SENTENCE_SETTINGS = r"sentence_\w+_config\.json|config_sentence_transformers\.json"
@@ -16,7 +15,7 @@ MODULE_FILES = r".*\.(json|safetensors|txt|model)|pytorch_model\.bin"
 
 
 def _licences(folder: Folder) -> Iterator[File]:
-    for found in folder.files_like(LICENCE):
+    for found in folder.files_like(LICENCE.pattern):
         yield folder.file(folder.confined(found[0]), may_be_empty=True)
 
 
@@ -32,12 +31,12 @@ def _module_files(folder: Folder, inside: PurePosixPath) -> Iterator[tuple[str, 
         yield from _module_files(folder, PurePosixPath(folder.confined(str(inside / found[0]))))
 
 
-def _sentence_modules(folder: Folder, model_folder: Folder) -> Iterator[tuple[str, File]]:
+def sentence_modules(folder: Folder, model_folder: Folder) -> Iterator[tuple[str, File]]:
     """sentence-transformers puts pooling and projections after the model, each in a folder of its own."""
     with reading(f"{folder}/{MODULES}", "a list of sentence-transformers' modules"):
         modules = [(str(module["path"]), str(module["type"])) for module in folder.parsed(folder.confined(MODULES))]
     for path, kind in modules:
-        is_the_model = (folder / path).absolute == model_folder.absolute
+        is_the_model = (folder / path).path == model_folder.path
         if not kind.startswith("sentence_transformers.") or (is_the_model and path not in ("", ".")):
             raise BadInput(
                 f"{folder}/{MODULES}: the module {kind!r:.100} in {path!r:.100} has code of its own or holds the model "
@@ -58,11 +57,11 @@ def carried_files(inputs: Mapping[str, Saved], drop: Sequence[str]) -> dict[str,
     carried: dict[str, File] = {}
     for role, saved in inputs.items():
         for file in (file for folder in saved.beside for file in _licences(folder)):
-            name = PurePosixPath(file.path.name)
+            name = PurePosixPath(file.name)
             if not _same_bytes(carried.setdefault(name.name, file), file):
                 carried.setdefault(f"{name.stem}-{role.replace(' ', '-')}{name.suffix}", file)
     if not any(fnmatchcase(MODULES, glob) for glob in drop):
         for saved in reversed(list(inputs.values())):
             if folder := first_with(saved.chain, MODULES):
-                return carried | dict(_sentence_modules(folder, saved.chain[0]))
+                return carried | dict(sentence_modules(folder, saved.chain[0]))
     return carried

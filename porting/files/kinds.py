@@ -10,7 +10,6 @@ TRAINING_STATE = (
     r"|(meta|step|data|data_\d+)\.pt"
 )
 OTHER_RUNTIMES = r".*\.(onnx|onnx_data|h5|msgpack|gguf|ggml|ot|tflite|mlmodel|pdiparams|pdmodel)|openvino_.*"
-LICENCE = r"(?i)([a-z0-9]+[-_ ])*(licen[cs]es?|copying|notices?|use[-_]policy)([-_ ][\w.-]+)?(\.(md|txt|pdf|rst))?"
 SIDE_FILES = r"(generation_)?config\.json|tokenizer.*|(special_tokens_map|added_tokens|vocab)\.json|merges\.txt"
 STEP_FOLDER = r"(?:checkpoint|global_step|step|iter|iteration|epoch|ckpt)[-_]?(\d{1,18})"
 REASONS = {

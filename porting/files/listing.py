@@ -2,21 +2,21 @@
 
 import os
 from collections.abc import Collection, Iterator, Mapping
-from pathlib import Path
+from pathlib import Path, PurePath
 
 from porting import limits
 from porting.files.kinds import reason_to_leave
-from porting.folders import Folder, Location
 from porting.report import InputFile
+from porting.storage import Folder, Location
 
 LISTED_IN_FULL = 50
 """A folder of which nothing is needed gets one line if it has more entries than this."""
 NOT_OURS = r".*(?<!\.port-staging)"
 
 
-def _unneeded(folder: Folder, room: int, depth: int) -> list[Path] | None:
+def _unneeded(folder: Folder, room: int, depth: int) -> list[PurePath] | None:
     """None if there are more than `room` entries."""
-    paths = [folder.absolute / found[0] for found in folder.files_like(".*")]
+    paths = [folder.path / found[0] for found in folder.files_like(".*")]
     inner = folder.folders_like(NOT_OURS)
     for found in inner:
         room -= 1
@@ -27,22 +27,26 @@ def _unneeded(folder: Folder, room: int, depth: int) -> list[Path] | None:
     return paths if len(paths) <= room else None
 
 
-def _walk(folder: Folder, needed_folders: Collection[Path]) -> Iterator[tuple[Path, bool]]:
+def _walk(folder: Folder, needed_folders: Collection[PurePath]) -> Iterator[tuple[PurePath, bool]]:
     """Each path, and whether it stands for a whole folder."""
     for found in folder.files_like(".*"):
-        yield folder.absolute / found[0], False
+        yield folder.path / found[0], False
     for found in folder.folders_like(NOT_OURS):
         inner = folder / found[0]
-        if inner.absolute in needed_folders:
+        if inner.path in needed_folders:
             yield from _walk(inner, needed_folders)
         elif not found[0].startswith(".") and (paths := _unneeded(inner, LISTED_IN_FULL, 0)) is not None:
             yield from ((path, False) for path in paths)
         else:
-            yield inner.absolute, True
+            yield inner.path, True
 
 
 def inventory(
-    role: str, location: Location, used: Collection[Path], carried: Collection[Path], reasons: Mapping[Path, str]
+    role: str,
+    location: Location,
+    used: Collection[PurePath],
+    carried: Collection[PurePath],
+    reasons: Mapping[PurePath, str],
 ) -> list[InputFile]:
     """Where a file was given, its neighbours are no part of the input, and only those that were read are listed."""
     root, opened = location.folder, location.folder.opened
@@ -51,7 +55,7 @@ def inventory(
         paths = dict(_walk(root, {folder for path in used for folder in path.parents})) | paths
     entries = []
     for path, is_folder in paths.items():
-        name = Path(os.path.relpath(path, root.absolute)).as_posix()
+        name = Path(os.path.relpath(path, root.path)).as_posix()
         if is_folder:
             entries.append(InputFile(role, f"{name}/", "left behind", "nothing in it is needed"))
         elif path in carried:

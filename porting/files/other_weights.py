@@ -6,17 +6,17 @@ import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from pathlib import Path
+from pathlib import PurePath
 
 from porting.checkpoint import Checkpoint
 from porting.containers import read_file
 from porting.errors import BadInput, some
 from porting.files.kinds import STEP_FOLDER, may_hold_weights
 from porting.files.likeness import Likeness, likeness
-from porting.folders import Folder, Location
 from porting.sources import read_source
 from porting.sources.base import NUMBER, Saved, Tensors
 from porting.sources.state import weights_in
+from porting.storage import Folder, Location
 
 OF_A_MODEL = re.compile(r"weight|bias|embed|lora")
 WHOLE_MODEL = re.compile(r"(model|pytorch_model|consolidated)([-.][\w.-]+|_fsdp)?\.(safetensors|bin|pth)")
@@ -25,7 +25,7 @@ PEFT_ADAPTER = re.compile(r"adapter_model\.(safetensors|bin)")
 
 @dataclass
 class Verdicts:
-    left_behind: dict[Path, str] = field(default_factory=dict)
+    left_behind: dict[PurePath, str] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
     tensor_names: list[str] = field(default_factory=list)
 
@@ -40,14 +40,14 @@ def _weights_in(folder: Folder, name: str) -> Tensors:
     return tensors if any(map(OF_A_MODEL.search, tensors)) else {}
 
 
-def _written(saved: Saved) -> int:
+def _written(saved: Saved) -> float:
     return max(file.modified for file in saved.files)
 
 
 @dataclass
 class _Judge:
     checkpoint: Checkpoint
-    used: Collection[Path]
+    used: Collection[PurePath]
     drop: Sequence[str]
     is_adapter: bool
     step_is_chosen: bool
@@ -69,14 +69,14 @@ class _Judge:
             return "not of the step that --tag chose"
         if WHOLE_MODEL.fullmatch(name) and self.is_adapter:
             return "a whole model, where --lora takes the adapter"
-        if WHOLE_MODEL.fullmatch(name) and not folder.keeps_times:
+        if WHOLE_MODEL.fullmatch(name) and folder.is_release:
             return "the same release in another format, as repos often hold it"
         return None
 
     def judge_folder(self, folder: Folder) -> None:
         groups: dict[str, list[str]] = {}
         for found in folder.files_like(".*"):
-            name, path = found[0], folder.absolute / found[0]
+            name, path = found[0], folder.path / found[0]
             if path in self.used or not may_hold_weights(name):
                 continue
             if reason := self._reason_by_name(folder, name):
@@ -93,14 +93,14 @@ class _Judge:
                 f"Apply it with --lora {folder}, or leave it behind with --drop {names[0]}."
             )
         elif reason := self._reason_by_content(folder, names):
-            self.verdicts.left_behind |= {folder.absolute / name: reason for name in names}
+            self.verdicts.left_behind |= {folder.path / name: reason for name in names}
         elif folder is not (step := self.checkpoint.saved.chain[0]):
             self.verdicts.problems.append(
                 f"{folder}: {some(names, 3)} is no older than the step {step.name}, and holds other weights. "
                 f"Port the step with --tag {step.name}, or give that file as the source."
             )
         else:
-            own = some((file.path.name for file in self.checkpoint.saved.files), 2)
+            own = some((file.name for file in self.checkpoint.saved.files), 2)
             self.verdicts.problems.append(
                 f"{folder}: besides {own}, it holds other weights in {some(names, 3)}. If those are the model, give "
                 f"their file as the source. If they are no part of it, leave them behind with --drop '{glob}'."
@@ -123,7 +123,7 @@ class _Judge:
         if Likeness.SAME in found and Likeness.DIFFERENT not in found:
             return "a copy of the model, by a sample of each tensor"
         saved = self.checkpoint.saved
-        is_above_step = folder is not saved.chain[0] and folder.keeps_times
+        is_above_step = folder is not saved.chain[0] and not folder.is_release
         if is_above_step and all(file.modified < _written(saved) for file in folder.unrecorded().files(names)):
             return "weights from before the step that the run marks as its latest"
         return None
@@ -145,7 +145,7 @@ class _Judge:
         exported = None
         if "trainer_state.json" in folder:
             exported = folder.settings("trainer_state.json").get("global_step")
-        if not (isinstance(exported, int) or folder.keeps_times) or not (last := self._last_step(folder)):
+        if (folder.is_release and not isinstance(exported, int)) or not (last := self._last_step(folder)):
             return
         step, later = last
         is_older = exported < int(step[1]) if isinstance(exported, int) else _written(saved) < _written(later)
@@ -154,14 +154,14 @@ class _Judge:
         if not self.reads_values or likeness(self.checkpoint.tensors, later.ranks[0].tensors) is Likeness.SAME:
             return
         self.verdicts.problems.append(
-            f"{folder}: {saved.files[0].path.name} is older than the run's last step, {step[0]}, and differs from it. "
+            f"{folder}: {saved.files[0].name} is older than the run's last step, {step[0]}, and differs from it. "
             f"Port that step with --tag {step[0]}, or give the file itself as the source."
         )
 
 
 def judge_other_weights(
     checkpoint: Checkpoint,
-    used: Collection[Path],
+    used: Collection[PurePath],
     drop: Sequence[str],
     *,
     is_adapter: bool,

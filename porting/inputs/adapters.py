@@ -9,13 +9,13 @@ from typing import Any
 
 from porting.checkpoint import Checkpoint
 from porting.errors import BadInput, some
-from porting.folders import Location, first_with
-from porting.hub.download import REPO_ID
+from porting.inputs.locating import REPO_ID
 from porting.inputs.opened import Inputs
 from porting.overlays.lora import Adapter, holds_adapter, separate
 from porting.overlays.lora_settings import refuse_other_methods, unknown_adapter_settings
 from porting.sources import read_source
 from porting.sources.base import Saved, Tensors
+from porting.storage import Location, first_with
 from porting.tensors import equal, same_but_for_rounding
 
 TRAINED_WHOLE = ("non_lora_trainables.bin", "trainable_params.bin")

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
+from pathlib import PurePath
 
 from porting.checkpoint import Checkpoint, Given, join_ranks
 from porting.files import inventory
-from porting.folders import Folder, Location
-from porting.hub.download import locate
+from porting.inputs.locating import inside, locate
 from porting.integrity import refuse_doubles, refuse_unfilled_ends
 from porting.options import Options, PathLike
 from porting.overlays.lora import Adapter
@@ -17,7 +16,8 @@ from porting.overlays.tower import Tower
 from porting.report import Input, InputFile
 from porting.sources import read_source
 from porting.sources.base import Saved
-from porting.tensors import File
+from porting.storage import File, Folder, Location
+from porting.storage.file import REMOTE_THREADS
 from porting.unknown_settings import UnknownSettings
 
 
@@ -38,10 +38,10 @@ class Inputs:
     locations: dict[str, Location] = field(default_factory=dict)
     """By role, as are the checkpoints."""
     checkpoints: dict[str, Checkpoint] = field(default_factory=dict)
-    paths: list[Path] = field(default_factory=list)
-    """All that was named or read, which an output must never replace."""
+    other_paths: list[PurePath] = field(default_factory=list)
+    """What else the job reads, which an output must never replace."""
     carried: dict[str, File] = field(default_factory=dict)
-    left_behind: dict[Path, str] = field(default_factory=dict)
+    left_behind: dict[PurePath, str] = field(default_factory=dict)
     """The reasons that a file's name does not give."""
     settings: UnknownSettings = field(default_factory=UnknownSettings)
     problems: list[str] = field(default_factory=list)
@@ -60,9 +60,19 @@ class Inputs:
         ]
 
     @property
-    def used_files(self) -> set[Path]:
+    def threads(self) -> int:
+        """A thread that reads from a bucket mostly waits."""
+        is_remote = any(file.is_remote for saved in self.saved for file in saved.files[:1])
+        return max(self.options.threads, REMOTE_THREADS) if is_remote else self.options.threads
+
+    @property
+    def used_files(self) -> set[PurePath]:
         """One folder may serve in two roles."""
         return {path for location in self.locations.values() for path in location.folder.opened}
+
+    @property
+    def given_paths(self) -> list[PurePath]:
+        return [location.folder.path / (location.file or "") for location in self.locations.values()]
 
     def list_files(self, carried: Mapping[str, File]) -> list[InputFile]:
         used, carried_paths = self.used_files, {file.path for file in carried.values()}
@@ -74,9 +84,10 @@ class Inputs:
 
     def locate(self, role: str, given: PathLike) -> Location:
         options, is_source = self.options, role == "source"
-        revision, subfolder = (options.revision, options.subfolder) if is_source else (None, None)
-        location = self.locations[role] = locate(given, revision, subfolder, options.progress)
-        self.paths.append(location.folder.path / (location.file or ""))
+        location = locate(given, options.revision if is_source else None, self.reads_values, options.progress)
+        if is_source and options.subfolder:
+            location = inside(location, options.subfolder)
+        self.locations[role] = location
         return location
 
     def read(self, role: str, given: Given, tag: str | None = None) -> Checkpoint:
@@ -93,6 +104,5 @@ class Inputs:
             refuse_doubles(saved.shares)
             if role != "delta":  # what was not trained has a delta of zeros
                 refuse_unfilled_ends(tensor for rank in saved.ranks for tensor in rank.tensors.values())
-        self.paths += [file.path for file in saved.files] + [folder.path for folder in saved.beside]
         self.checkpoints[role] = join_ranks(str(location), saved, given)
         return self.checkpoints[role]

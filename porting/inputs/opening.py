@@ -10,15 +10,15 @@ from porting import maps
 from porting.checkpoint import Given
 from porting.errors import BadInput, did_you_mean
 from porting.files import carried_files, judge_other_weights
-from porting.folders import Location, first_with
-from porting.hub.download import REPO_ID
 from porting.inputs.adapters import given_adapter, is_projector, without_own_adapter
+from porting.inputs.locating import REPO_ID
 from porting.inputs.opened import Inputs
 from porting.options import Options, PathLike
 from porting.overlays.lora import holds_adapter
 from porting.overlays.tower import Tower
 from porting.rules.settings import ARITHMETIC_WORDS, LAYOUT_WORDS
 from porting.sources import SIDE_FILES
+from porting.storage import Location, first_with
 
 
 def open_inputs(source: PathLike, options: Options, names_stay: bool = False, reads_values: bool = True) -> Inputs:
@@ -50,7 +50,9 @@ def open_inputs(source: PathLike, options: Options, names_stay: bool = False, re
         inputs.carried = carried_files({role: held.saved for role, held in inputs.checkpoints.items()}, options.drop)
     if options.tokenizer:
         inputs.tokenizer = inputs.locate("tokenizer", options.tokenizer)
-    inputs.paths += [Path(path) for path in (options.map, options.dataset) if path and Path(path).exists()]
+    inputs.other_paths += [
+        Path(path).absolute() for path in (options.map, options.dataset) if path and Path(path).exists()
+    ]
     _account_for_settings(inputs, names_stay)
     other_tensors = _account_for_other_weights(inputs, tagged if options.tag else None)
     _refuse_idle_drops(inputs, other_tensors)

@@ -10,6 +10,7 @@ from zlib_ng import zlib_ng
 
 from porting.errors import damaged
 from porting.integrity.zeros import refuse_torn_rows
+from porting.storage import File, each
 from porting.tensors import Agreed, Crc, LazyTensor, Stored, walk
 from porting.tensors.coverage import Coverage, Span
 
@@ -36,13 +37,13 @@ class _RunningCrc:
         self.see(offset, memoryview(self.recorded.file.bytes_at(offset, length)))
 
     def remaining_reads(self) -> list[Callable[[], object]]:
-        gaps = self.seen.gaps(self.recorded.start, self.recorded.stop)
+        gaps = self.seen.gaps(0, self.recorded.file.size)
         return [partial(self._read, *step) for step in _steps(gaps, STEP_BYTES)]
 
     def conclude(self) -> None:
-        recorded = self.recorded
-        if self.seen.spans != [Span(recorded.start, recorded.stop, recorded.expected)]:
-            raise damaged(recorded.file.path, f"bytes {recorded.start:,} to {recorded.stop:,} do not match their CRC")
+        file = self.recorded.file
+        if self.seen.spans != [Span(0, file.size, self.recorded.expected)]:
+            raise damaged(file, f"{file.size:,} of its bytes do not match their CRC")
 
 
 def _remaining_comparisons(tensor: Agreed) -> list[Callable[[], object]]:
@@ -64,6 +65,7 @@ class Audit:
         self._crcs: dict[Crc, _RunningCrc] = {}
         self._open_crcs: list[_RunningCrc] = []
         self._open_copies: list[Agreed] = []
+        self._files: set[File] = set()
         self.copies = 0
 
     @property
@@ -75,8 +77,10 @@ class Audit:
             if isinstance(tensor, Agreed):
                 self._open_copies.append(tensor)
                 self.copies += 1
-            elif isinstance(tensor, Stored) and self._verify:
-                tensor.watchers.append(self._watcher(tensor))
+            elif isinstance(tensor, Stored):
+                self._files.add(tensor.file.whole)
+                if self._verify:
+                    tensor.watchers.append(self._watcher(tensor))
 
     def _watcher(self, tensor: Stored) -> Callable[[int, memoryview], None]:
         if tensor.crc is None:
@@ -103,10 +107,14 @@ class Audit:
             with ThreadPoolExecutor(self._threads) as pool:
                 list(pool.map(lambda read: read(), reads))
 
+    def require_unchanged(self) -> None:
+        each(lambda file: file.require_unchanged(), list(self._files))
+
     def complete(self) -> None:
         # Comparing copies reads their bytes, which leaves less for the CRCs.
         self._run([read for tensor in self._open_copies for read in _remaining_comparisons(tensor)])
         self._run([read for crc in self._open_crcs for read in crc.remaining_reads()])
+        self.require_unchanged()
         for crc in self._open_crcs:
             crc.conclude()
         self._open_crcs, self._open_copies = [], []

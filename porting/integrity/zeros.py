@@ -10,7 +10,8 @@ from collections.abc import Iterable
 import numpy as np
 
 from porting.errors import Damaged, damaged
-from porting.tensors import File, LazyTensor, Stored, walk
+from porting.storage import File
+from porting.tensors import LazyTensor, Stored, walk
 from porting.tensors.lazy import row_major
 
 SHORTEST_ROW = 8
@@ -51,7 +52,7 @@ def refuse_torn_rows(tensor: Stored, offset: int, data: memoryview) -> None:
         return
     is_empty[is_empty] = ~rows[is_empty].any(axis=1)
     if _has_torn_row(rows, is_empty) or _has_torn_row(rows[::-1, ::-1], is_empty[::-1]):
-        raise _unfilled(tensor.file.path, f"from the middle of a row, within {len(data):,} bytes after byte {offset:,}")
+        raise _unfilled(tensor.file, f"from the middle of a row, within {len(data):,} bytes after byte {offset:,}")
 
 
 def _start_of_final_zeros(file: File) -> int:
@@ -68,7 +69,7 @@ def refuse_unfilled_ends(tensors: Iterable[LazyTensor]) -> None:
     """A model may end in one matrix of zeros, such as a fresh head. It does not end in more."""
     by_file: dict[File, list[Stored]] = {}
     for tensor in walk(tensors):
-        if isinstance(tensor, Stored) and isinstance(tensor.file, File) and not tensor.crc and tensor.numel:
+        if isinstance(tensor, Stored) and tensor.file.whole is tensor.file and tensor.numel:
             by_file.setdefault(tensor.file, []).append(tensor)
     for file, stored in by_file.items():
         zeros = _start_of_final_zeros(file)
@@ -76,4 +77,4 @@ def refuse_unfilled_ends(tensors: Iterable[LazyTensor]) -> None:
         # The last bytes of a sound value may be zero, so a cut inside the last value does not count.
         begins_inside = any(t.offset < zeros <= t.offset + t.nbytes - SHORTEST_ROW * t.dtype.itemsize for t in stored)
         if len(empty_matrices) > 1 or (empty_matrices and begins_inside):
-            raise _unfilled(file.path, f"from byte {zeros:,} to its end")
+            raise _unfilled(file, f"from byte {zeros:,} to its end")

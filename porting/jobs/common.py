@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Mapping
+from pathlib import Path
 
-from porting.errors import CheckFailed, EnvironmentFailure
+from porting.errors import BadInput, CheckFailed, EnvironmentFailure
+from porting.inputs import Inputs
 from porting.integrity import Audit
-from porting.options import Options
+from porting.options import PathLike
 from porting.report import Check, Report
+from porting.storage.buckets import URL
 from porting.tensors import LazyTensor, single_threaded
+from porting.writer.output import Protected
 from porting.writer.shards import lay_out, write_shard
 from porting.writer.staging import Staging
 from porting.writer.team import Team
@@ -16,10 +21,19 @@ from porting.writer.team import Team
 SCANNED = Check("values", "passed", "no NaN or infinity in any tensor")
 
 
-def write_weights(
-    tensors: Mapping[str, LazyTensor], staging: Staging, options: Options, team: Team, audit: Audit
-) -> int:
+def output_path(given: PathLike) -> Path:
+    if URL.fullmatch(os.fspath(given)):
+        raise BadInput("OUTPUT must be a path on this machine. Write there, then copy the result into the bucket.")
+    return Path(given).expanduser().resolve()
+
+
+def protected(inputs: Inputs) -> Protected:
+    return Protected(inputs.given_paths, [*inputs.used_files, *inputs.other_paths])
+
+
+def write_weights(tensors: Mapping[str, LazyTensor], staging: Staging, inputs: Inputs, team: Team, audit: Audit) -> int:
     """Returns the number of shards that an earlier run had finished."""
+    options = inputs.options
     shards, index = lay_out(tensors, options.shard_bytes)
     digests = [shard.digest for shard in shards]
     to_do = [shard.name for shard in staging.prepare(shards, options.verify)] if team.rank == 0 else []
@@ -32,8 +46,8 @@ def write_weights(
 
     def write_own(advance: Callable[[int], None]) -> None:
         for shard in unfinished[team.rank :: team.size]:
-            write_shard(shard, staging.folder, options.threads, options.verify, advance)
-            staging.finish(shard, options.verify)
+            crc = write_shard(shard, staging.folder, inputs.threads, options.verify, advance)
+            staging.finish(shard, options.verify, crc)
         if team.rank:
             staging.wait_for_disk()
 

@@ -10,14 +10,17 @@ import torch
 from porting.checkpoint import Checkpoint
 from porting.errors import BadInput, some
 from porting.inputs import Inputs, open_inputs
-from porting.jobs.common import SCANNED, write_weights
+from porting.jobs.common import SCANNED, output_path, protected, write_weights
 from porting.jobs.source_check import SourceCheck
+from porting.model_files import WEIGHTS
 from porting.options import Options, PathLike
 from porting.overlays.delta import apply_delta, speaks_like
 from porting.overlays.lora import Adapter, apply_adapter
 from porting.report import Report, Tensor
 from porting.rules.names import folded
+from porting.storage import LocalFolder
 from porting.tensors import LazyTensor, dtype_name, equal
+from porting.writer.output import Output
 from porting.writer.staging import Staging
 from porting.writer.team import Team, team_for
 from porting.writer.torch_file import write_torch
@@ -89,6 +92,11 @@ def _stored(checkpoint: Checkpoint, options: Options, report: Report) -> dict[st
     return tensors
 
 
+def _weight_files(folder: Path) -> list[str]:
+    """A config beside the weights is the user's, since `merge` writes none."""
+    return [found[0] for found in LocalFolder(folder).files_like(WEIGHTS.pattern)]
+
+
 def merge(source: PathLike, output: PathLike, options: Options) -> Report:
     team, inputs = team_for(options.launched), open_inputs(source, options, names_stay=True)
     checkpoint = _overlaid(inputs)
@@ -98,18 +106,20 @@ def merge(source: PathLike, output: PathLike, options: Options) -> Report:
     report.files, report.ignored_settings, report.notes = inputs.list_files({}), inputs.settings.set_aside, inputs.notes
     tensors = _stored(checkpoint, options, report)
 
-    staging = Staging(output, options.overwrite, is_file=Path(output).suffix in TORCH_SUFFIXES)
+    staging = Staging(
+        Output(output_path(output), options.overwrite, _weight_files, Path(output).suffix in TORCH_SUFFIXES)
+    )
     with ExitStack() as stack:
         if team.rank == 0:
-            stack.enter_context(staging.locked(inputs.paths))
+            stack.enter_context(staging.locked(protected(inputs)))
         source_check = stack.enter_context(SourceCheck.watching(inputs, tensors.values(), team.rank == 0))
-        if not staging.is_file:
-            report.resumed_shards = write_weights(tensors, staging, options, team, source_check.audit)
+        if not staging.output.is_file:
+            report.resumed_shards = write_weights(tensors, staging, inputs, team, source_check.audit)
         elif team.rank == 0:
             nesting = {} if options.prefix else checkpoint.saved.nesting
             nested = {nesting.get(name, (name,)): tensor for name, tensor in tensors.items()}
             staging.prepare([], options.verify, report.bytes)
-            write = partial(write_torch, staging.folder / staging.output.name, nested, options.verify)
+            write = partial(write_torch, staging.folder / staging.output.path.name, nested, options.verify)
             Team().work(write, lambda done: options.tell("Writing", done, report.bytes))
         if team.rank == 0:
             source_result = source_check.result()

@@ -10,16 +10,19 @@ from porting.checks.evidence import settle
 from porting.checks.folder import check_folder
 from porting.checks.plot import check_can_plot, plot
 from porting.errors import BadInput
-from porting.hub.card import licence_of, model_card
-from porting.hub.push import Destination
-from porting.inputs import open_inputs
-from porting.jobs.common import SCANNED, raise_if_failed, write_weights
+from porting.hub import card
+from porting.hub.push import Destination, InputRepo, check_can_push
+from porting.inputs import Inputs, open_inputs
+from porting.jobs.common import SCANNED, output_path, protected, raise_if_failed, write_weights
+from porting.jobs.outputs import lock_output, lock_upload_folder, sparing_licences
 from porting.jobs.push import push_folder
 from porting.jobs.source_check import SourceCheck
+from porting.model_files import CARD
 from porting.options import Options, PathLike
 from porting.plan import Plan, Planner
 from porting.publishable import publishable
 from porting.report import FILE_NAME, Check, Report
+from porting.storage import LocalFolder
 from porting.tensors import dtype_name
 from porting.writer.staging import Staging
 from porting.writer.team import team_for
@@ -32,7 +35,6 @@ def config_of(plan: Plan) -> dict[str, Any]:
 def _side_files(plan: Plan) -> dict[str, Any]:
     assert plan.architecture
     files = {
-        **plan.carried,
         **plan.architecture.code,
         **(plan.tokenizer.files if plan.tokenizer else {}),
         **publishable(plan.side_files),
@@ -42,8 +44,27 @@ def _side_files(plan: Plan) -> dict[str, Any]:
     return files | {"config.json": config_of(plan)}
 
 
-def port(source: PathLike, output: PathLike | None, options: Options) -> Report:
-    repo, team = options.push_to_hub, team_for(options.launched)
+def _stated(inputs: Inputs) -> dict[str, str]:
+    """For the card: the licence and the base model."""
+    source = inputs.locations["source"]
+    named = [str((adapter.settings or {}).get("base_model_name_or_path")) for adapter in inputs.adapters]
+    base = source.repo or next(
+        (n for n in named if card.REPO_NAME.fullmatch(n) and n.endswith(f"/{source.label}")), None
+    )
+    is_tuned = bool(inputs.delta or inputs.adapters)
+    licence = card.licence_of(folder for saved in inputs.saved for folder in saved.beside)
+    return licence | card.lineage_of(base, is_tuned, inputs.base.saved.chain[0])
+
+
+def _card(report: Report, plan: Plan, stated: dict[str, str], output: Path, repo: str | None) -> str:
+    theirs = card.card_in(LocalFolder(output))
+    if theirs is not None and not card.is_generated(theirs):
+        return card.brought_up_to_date(theirs, report, None)
+    return card.model_card(report, stated, repo, plan.tokenizer is not None)
+
+
+def _check_usage(output: PathLike | None, options: Options) -> None:
+    repo = options.push_to_hub
     if output is None and not repo:
         raise BadInput(
             "Name an OUTPUT folder, or a repo with --push-to-hub. To see the plan only: port-model inspect SOURCE"
@@ -52,49 +73,75 @@ def port(source: PathLike, output: PathLike | None, options: Options) -> Report:
         raise BadInput("--public, --private, --branch, --create-pr and --commit-message need --push-to-hub REPO.")
     if options.plot:
         check_can_plot(options.plot)
-    destination = Destination.open(repo, options) if repo and team.rank == 0 else None
-    staging = Staging(output or f"{str(repo).rpartition('/')[2]}.port-upload", options.overwrite or output is None)
+
+
+def _open_destination(inputs: Inputs) -> Destination | None:
+    if not inputs.options.push_to_hub:
+        return None
+    repos = [InputRepo(at.repo, at.revision, at.branch) for at in inputs.locations.values() if at.repo]
+    return Destination.open(inputs.options.push_to_hub, inputs.options, repos)
+
+
+def port(source: PathLike, output: PathLike | None, options: Options) -> Report:
+    _check_usage(output, options)
+    path, team = None if output is None else output_path(output), team_for(options.launched)
+    if options.push_to_hub and team.rank == 0:
+        check_can_push(options.push_to_hub)
     inputs = open_inputs(source, options)
     planner = Planner(inputs)
 
+    # The lock is held until the push ends, so that no other run can put its weights under this one's name.
     with ExitStack() as stack:
         bench = stack.enter_context(Bench.open(inputs)) if options.verify else None
         options.tell("Planning")
         if team.rank == 0:
-            stack.enter_context(staging.locked(inputs.paths))
+            staging = (
+                lock_output(stack, path, inputs)
+                if path
+                else lock_upload_folder(stack, str(options.push_to_hub), inputs)
+            )
         plan = settle(planner, bench)
         report = plan.describe(Report(inputs=inputs.described))
+        destination = None
+        if team.rank == 0:
+            staging.output.check(protected(inputs), staging.root)  # planning read the tokenizer too
+            destination = _open_destination(inputs)
+            team.share((staging.output, staging.root))
+        else:
+            staging = Staging(*team.share(None))
         tensors = {name: planned.stored for name, planned in plan.tensors.items()}
         source_check = stack.enter_context(SourceCheck.watching(inputs, tensors.values(), team.rank == 0))
-        report.resumed_shards = write_weights(tensors, staging, options, team, source_check.audit)
+        report.resumed_shards = write_weights(tensors, staging, inputs, team, source_check.audit)
         if team.rank:
             team.part()
             return report
-        staging.add_files(_side_files(plan))
+        path = staging.output.path
+        staging.add_files(sparing_licences(plan.carried, path) | _side_files(plan))
         report.checks = [
             Check("tensors", "passed", f"{len(tensors)} written, {len(plan.dropped)} left out for a reason")
         ]
         source_result = source_check.result()
         if bench:
-            report.checks += [*source_result, SCANNED, *check_folder(staging.folder, planner, plan, bench)]
+            report.checks += [*source_result, SCANNED, *check_folder(LocalFolder(staging.folder), planner, plan, bench)]
         else:
             report.checks.append(Check("logits", "skipped", "not checked, and neither was anything else (--no-verify)"))
         if options.plot and not plot(report.checks, options.plot):
             report.notes.append("No plot was drawn: no check could see the layers.")
-        licence = licence_of(folder for saved in inputs.saved for folder in saved.beside)
-        report.files = inputs.list_files(plan.carried)
-        staging.add_files({FILE_NAME: report.to_json(stored=True), "README.md": model_card(report, licence)})
+        stated = _stated(inputs)
+        report.files, report.digests = inputs.list_files(plan.carried), staging.digests()
+        stored = report.publishable()
+        text = _card(stored, plan, stated, path, destination.repo if destination else None)
+        staging.add_files({FILE_NAME: stored.to_json(stored=True), CARD: text})
         raise_if_failed(
             report, f"There is no output. The written shards stay in {staging.root}, and another run reuses them."
         )
         options.tell("Syncing")
         staging.publish()
-
-    report.output = str(output or staging.output)
-    if destination:
-        push_folder(Path(report.output).expanduser(), destination, report)
+        report.output = str(output or path)
+        if destination:
+            push_folder(LocalFolder(Path(report.output).expanduser()), destination, report, stored)
         if output is None:
-            shutil.rmtree(staging.output)
+            shutil.rmtree(path)
             report.output = None
     team.part()
     return report

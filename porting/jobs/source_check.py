@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
-from porting.errors import CheckFailed
+from porting.errors import CheckFailed, Damaged
 from porting.inputs import Inputs
 from porting.integrity import Audit
 from porting.report import Check
@@ -17,7 +17,7 @@ from porting.tensors import LazyTensor, single_threaded
 class SourceCheck:
     def __init__(self, inputs: Inputs) -> None:
         options = inputs.options
-        self.audit = Audit(options.verify, options.threads)
+        self.audit = Audit(options.verify, inputs.threads)
         self._checksums = [check for saved in inputs.saved for check in saved.checksums] if options.verify else []
         self._running: Iterator[None] | None = None
 
@@ -25,7 +25,7 @@ class SourceCheck:
     @contextmanager
     def watching(cls, inputs: Inputs, tensors: Iterable[LazyTensor], is_first: bool = True) -> Iterator[SourceCheck]:
         """Of several processes, only the first verifies whole files and gives the result."""
-        pool = ThreadPoolExecutor(inputs.options.threads)
+        pool = ThreadPoolExecutor(inputs.threads)
         check = cls(inputs)
         check.audit.watch(tensors)
         if is_first:  # a checksum that needs the bytes in order runs beside the job, which reads the same pages
@@ -35,6 +35,9 @@ class SourceCheck:
         except CheckFailed:
             if is_first:
                 check.result()  # damage that a checksum can name is the first cause
+            raise
+        except Damaged:
+            check.audit.require_unchanged()
             raise
         finally:
             pool.shutdown(wait=False, cancel_futures=True)

@@ -71,7 +71,7 @@ def verify(model: PathLike, source: PathLike | None, options: Options) -> Report
     if source:
         inputs = open_inputs(source, options)
         planner = Planner(inputs)
-    folder = own.base.saved.files[0].path.parent
+    folder = own.base.saved.chain[0]
     with Bench.open(inputs) as bench:
         if source:
             plan = settle(planner, bench)

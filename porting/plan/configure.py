@@ -9,14 +9,15 @@ import torch
 from porting import maps
 from porting.checkpoint import LIVE_MODULE, without_wrappers
 from porting.errors import BadInput
-from porting.folders import Folder
 from porting.options import Options
 from porting.plan.naming import best_prefix
 from porting.plan.result import Plan
+from porting.publishable import publishable
 from porting.report import Value
 from porting.rope import reconciled
 from porting.rules import Facts, Unsupported
 from porting.rules.settings import FACTOR_WORDS, POSITION_WORDS, unknown_settings
+from porting.storage import Folder
 from porting.target import classes
 from porting.target.config import ROPE_KEYS, as_json, build_config, known_keys, overridden, unknown_key
 from porting.target.model import Target
@@ -73,6 +74,7 @@ def _note_contradiction(plan: Plan, facts: Facts, key: str, given: Value) -> Non
     except BadInput:
         return
     if own.origin != "assumed" and own.value is not None and own.value != given.value:
+        given = replace(given, value=publishable(given.value))
         plan.notes.append(f"{key} is {given.value} from {given.how}, where the source has {own.value}.")
 
 

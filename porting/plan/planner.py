@@ -10,7 +10,6 @@ import torch
 
 from porting.checkpoint import Checkpoint, Given
 from porting.errors import BadInput
-from porting.folders import first_with
 from porting.inputs import Inputs
 from porting.overlays.delta import apply_delta, shares_names
 from porting.overlays.lora import apply_adapter
@@ -21,6 +20,7 @@ from porting.plan.result import Plan
 from porting.plan.token_ids import set_token_ids
 from porting.report import Value
 from porting.rules import Facts, Tokens
+from porting.storage import first_with
 from porting.tokenizer import Hints, Original, Tokenizer, assemble, find_tokenizer
 
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 
 from porting.checkpoint import Checkpoint
-from porting.publishable import is_private, publishable
 from porting.report import Report, Tensor, Value
 from porting.rules.facts import Question
+from porting.storage import File
 from porting.target.classes import Architecture
 from porting.target.model import Target
-from porting.tensors import File, LazyTensor, dtype_name
+from porting.tensors import LazyTensor, dtype_name
 from porting.tokenizer import Tokenizer
 from porting.unknown_settings import UnknownSettings
 
@@ -88,11 +88,7 @@ class Plan:
             report.needs_remote_code = bool(self.architecture.code)
         describe_tensors(report, self.tensors)
         report.dtype = dtype_name(self.dtype) if self.tensors else None
-        report.config = {
-            key: Value(publishable(value.value), value.origin, value.how)
-            for key, value in self.values.items()
-            if not is_private(key, value.value)
-        }
+        report.config = Report(config=self.values).publishable().config
         report.dropped, report.problems, report.notes = self.dropped, self.problems, self.notes
         report.ignored_settings = self.settings.set_aside
         report.open = {key: f"one of {c.candidates}: {c.about}" for key, c in self.choices.items()}

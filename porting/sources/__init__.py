@@ -7,9 +7,9 @@ from functools import cache
 from typing import Any
 
 from porting.errors import BadInput, some
-from porting.folders import Folder, Location
 from porting.sources.base import Request, Saved, Source
 from porting.sources.plain import entry_file
+from porting.storage import Folder, Location
 
 MARKERS = ("latest", "latest_universal", "latest_checkpointed_iteration.txt")
 SIDE_FILES = ("config.json", "params.json", "adapter_config.json", *MARKERS)

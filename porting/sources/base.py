@@ -10,8 +10,8 @@ from typing import Any
 from porting import limits
 from porting.containers.torch_file import saved_as
 from porting.errors import BadInput, Damaged, some
-from porting.folders import Folder, first_with
-from porting.tensors import File, LazyTensor
+from porting.storage import File, Folder, each, first_with
+from porting.tensors import LazyTensor
 
 Tensors = dict[str, LazyTensor]
 NUMBER = re.compile(r"\d{1,18}")
@@ -119,8 +119,7 @@ def numbered_files(folder: Folder, pattern: str, name: Callable[[int], str], cou
     count = count or max(found.values()) + 1
     files = folder.files(require_all(folder, map(name, range(count)), found))
     if len(files) > 1:
-        for file in files:
-            _require_own_name(file)
+        each(_require_own_name, files)
     return files
 
 
@@ -131,7 +130,7 @@ def _require_own_name(file: File) -> None:
         return
     if numbers_in(recorded) != numbers_in(present):
         raise Damaged(
-            f"{file.path}: it was saved as {recorded}{file.path.suffix}, so ranks were swapped or doubled. "
+            f"{file}: it was saved as {recorded}{file.path.suffix}, so ranks were swapped or doubled. "
             "Copy each rank's file again under its own name."
         )
 

@@ -30,19 +30,19 @@ def read(request: Request) -> Saved | None:
         return None
     files = numbered_files(folder, RANK, rank_file)
     states = [read_torch(file) for file in files]
-    require_same("iteration", [(file.path, state.get("iteration")) for file, state in zip(files, states)])
+    require_same("iteration", [(file, state.get("iteration")) for file, state in zip(files, states)])
     models = [{key: state[key] for key in ("module", "model") if key in state} for state in states]
-    found = [weights_in(model, file.path) for file, model in zip(files, models)]
+    found = [weights_in(model, file) for file, model in zip(files, models)]
     return Saved(
         "codegeex",
         f"CodeGeeX, {counted(len(files), 'rank')}",
-        [Rank(file.path.name, tensors) for file, (tensors, _, _) in zip(files, found)],
+        [Rank(file.name, tensors) for file, (tensors, _, _) in zip(files, found)],
         files,
         training_args(states[0]),
         rank_file=rank_file,
         nesting=found[0][1],
         dropped=found[0][2],
-        shares={str(file.path): tensors for file, (tensors, _, _) in zip(files, found)},
+        shares={str(file): tensors for file, (tensors, _, _) in zip(files, found)},
     )
 
 

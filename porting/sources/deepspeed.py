@@ -5,10 +5,10 @@ from typing import Any
 
 from porting.containers.torch_file import read_torch
 from porting.errors import BadInput, reading
-from porting.folders import Folder
 from porting.sources.base import Rank, Request, Saved, Source, Tensors, counted, numbered_files, require_same
 from porting.sources.state import leaves, plain
-from porting.tensors import File, LazyTensor, Master, Shape, join
+from porting.storage import File, Folder, each
+from porting.tensors import LazyTensor, Master, Shape, join
 
 STATES = r"(zero_pp_rank_\d+_)?mp_rank_\d+_model_states\.pt"
 OPTIMIZER = r"(?:bf16_)?zero_pp_rank_(\d+)_mp_rank_00_?optim_states\.pt"
@@ -46,7 +46,7 @@ def _assemble(folder: Folder, first: File, per_rank: bool, verify: bool) -> Save
         raise _refuse(folder, "tensor parallelism", "mp_world_size")
     if key := next((key for key in state if "autoep" in str(key).lower() and state[key]), None):
         raise _refuse(folder, "AutoEP expert parallelism", key)
-    module = {".".join(path): plain(t, path[-1], first.path) for path, t in leaves(state["module"], first.path).items()}
+    module = {".".join(path): plain(t, path[-1], first) for path, t in leaves(state["module"], first).items()}
     saved = Saved("deepspeed", "DeepSpeed stage 0", [], [first])
     saved.other_files = {found[0]: "another rank's copy of the states" for found in folder.files_like(STATES)}
     masters: Tensors = {}
@@ -73,7 +73,7 @@ def _assemble(folder: Folder, first: File, per_rank: bool, verify: bool) -> Save
     untrained = [name for name in tensors if masters and name not in trained and ties.get(name) not in trained]
     saved.frozen = set(untrained)
     saved.hollow = [name for name in untrained if not tensors[name].numel]
-    saved.ranks = [Rank(first.path.name, {name: t for name, t in tensors.items() if name not in saved.hollow})]
+    saved.ranks = [Rank(first.name, {name: t for name, t in tensors.items() if name not in saved.hollow})]
     return saved
 
 
@@ -88,7 +88,7 @@ def _universal(folder: Folder, groups: list[dict[str, Shape]], saved: Saved) -> 
     saved.files += files
     masters = {}
     for (name, shape), file in zip(shapes.items(), files):
-        with reading(file.path, "a parameter of this checkpoint"):
+        with reading(file, "a parameter of this checkpoint"):
             held = read_torch(file)
             masters[name] = (held["param"] if isinstance(held, dict) else held).reshape(shape)
     return masters
@@ -101,23 +101,23 @@ def _partitioned(folder: Folder, state: dict[str, Any], saved: Saved) -> Tensors
     head, tail = example[0][: example.start(1)], example[0][example.end(1) :]
     files = numbered_files(folder, OPTIMIZER, lambda rank: f"{head}{rank}{tail}", count)
     saved.files += files
-    tops = [read_torch(file) for file in files]
+    tops = each(read_torch, files)
     shards = [top["optimizer_state_dict"] for top in tops]
-    require_same("optimizer step", [(file.path, _step(shard, file)) for file, shard in zip(files, shards)])
+    require_same("optimizer step", [(file, _step(shard, file)) for file, shard in zip(files, shards)])
     groups = _groups(state.get("param_shapes") or tops[0]["param_shapes"])
 
     if "fp32_flat_groups" in shards[0]:
         saved.description = f"DeepSpeed ZeRO-3, {counted(count, 'rank')}"
         flats = [join([flat.reshape([-1]) for flat in shard["fp32_flat_groups"]]) for shard in shards]
-        require_same("number of weights", [(file.path, flat.numel) for file, flat in zip(files, flats)])
-        saved.shares = {str(file.path): {"masters": flat} for file, flat in zip(files, flats)}
+        require_same("number of weights", [(file, flat.numel) for file, flat in zip(files, flats)])
+        saved.shares = {str(file): {"masters": flat} for file, flat in zip(files, flats)}
         return _stage_3(flats, {name: shape for group in groups for name, shape in group.items()})
 
     stage = shards[0].get("zero_stage", 1)
     saved.description = f"DeepSpeed ZeRO-{int(getattr(stage, 'args', [stage])[0])}, {counted(count, 'rank')}"
     by_group = list(zip(*(shard["single_partition_of_fp32_groups"] for shard in shards), strict=True))
     for rank, file in enumerate(files):
-        saved.shares[str(file.path)] = {f"group {number}": parts[rank] for number, parts in enumerate(by_group)}
+        saved.shares[str(file)] = {f"group {number}": parts[rank] for number, parts in enumerate(by_group)}
     if len(groups) == 1 < len(by_group):  # the oldest releases list all groups' parameters as one
         by_group = [tuple(part for group in by_group for part in group)]
     gaps = shards[0].get("param_alignment_paddings") or [[]] * len(groups)
@@ -133,7 +133,7 @@ def _partitioned(folder: Folder, state: dict[str, Any], saved: Saved) -> Tensors
 
 
 def _step(shard: dict[str, Any], file: File) -> float | None:
-    with reading(file.path, "a ZeRO optimizer file"):
+    with reading(file, "a ZeRO optimizer file"):
         adam = shard.get("optimizer_state_dict") or shard.get("base_optimizer_state")
         if not isinstance(adam, dict):
             return None
@@ -165,16 +165,16 @@ def _frozen(folder: Folder, state: dict[str, Any], per_rank: bool, saved: Saved)
         count = 0 if "zero" in folder else len(saved.files) - 1
         files = numbered_files(folder, r"zero_pp_rank_(\d+)_mp_rank_00_model_states\.pt", name, count)
         saved.files += files[1:]
-        states += [read_torch(file) for file in files[1:]]
-        require_same("step", [(file.path, held.get("global_steps")) for file, held in zip(files, states)])
-        saved.shares |= {str(file.path): held.get("frozen_param_fragments") or {} for file, held in zip(files, states)}
+        states += each(read_torch, files[1:])
+        require_same("step", [(file, held.get("global_steps")) for file, held in zip(files, states)])
+        saved.shares |= {str(file): held.get("frozen_param_fragments") or {} for file, held in zip(files, states)}
     return {n: _gathered([held["frozen_param_fragments"][n] for held in states], shape) for n, shape in shapes.items()}
 
 
 def _with_rounded_copies(masters: Tensors, module: Tensors, states: File) -> Tensors:
     """Stages 1 and 2 also keep the weights rounded, which exposes a rank from another run."""
     return {
-        name: Master.of(master, module[name], (f"{name} in the optimizer files", str(states.path)))
+        name: Master.of(master, module[name], (f"{name} in the optimizer files", str(states)))
         if name in module
         else master
         for name, master in masters.items()

@@ -6,10 +6,10 @@ from porting.containers.dcp import DistributedCheckpoint
 from porting.containers.pickles import Opaque
 from porting.containers.torch_file import read_torch
 from porting.errors import BadInput, reading, some
-from porting.folders import Folder
 from porting.sources.base import Rank, Request, Saved, Source, counted, numbered_files, require_same
 from porting.sources.state import leaves, pick_weights, plain
-from porting.tensors import Agreed, File, LazyTensor, join
+from porting.storage import File, Folder, each
+from porting.tensors import Agreed, LazyTensor, join
 
 DISTRIBUTED = r".*\.metadata|.*\.distcp"
 VERL = r"model_world_size_(\d+)_rank_\d+\.pt"
@@ -67,7 +67,7 @@ def _mesh_axis(name: str, placements: tuple[Opaque, ...], pieces: list[tuple[Any
 
 
 def _whole(name: str, values: list[Any], files: list[File]) -> LazyTensor:
-    holders = [file.path.name for file in files]
+    holders = [file.name for file in files]
     if not (isinstance(values[0], Opaque) and values[0].name.endswith("DTensor")):
         return Agreed.among(
             [(f"{name} of {holder}", plain(value, name, holder)) for holder, value in zip(holders, values)]
@@ -82,12 +82,12 @@ def _whole(name: str, values: list[Any], files: list[File]) -> LazyTensor:
 
 
 def _per_rank(files: list[File]) -> Saved:
-    states = [leaves(read_torch(file), file.path) for file in files]
-    require_same("list of tensors", [(file.path, list(state)) for file, state in zip(files, states)])
+    states = each(lambda file: leaves(read_torch(file), file), files)
+    require_same("list of tensors", [(file, list(state)) for file, state in zip(files, states)])
     names, dropped = pick_weights(dict.fromkeys(states[0], 2))
     tensors = {name: _whole(name, [state[path] for state in states], files) for name, path in names.items()}
     description = f"FSDP, {counted(len(files), 'rank')}"
-    return Saved("fsdp", description, [Rank(files[0].path.name, tensors)], files, dropped=dropped)
+    return Saved("fsdp", description, [Rank(files[0].name, tensors)], files, dropped=dropped)
 
 
 def read(request: Request) -> Saved | None:

@@ -10,11 +10,11 @@ from typing import Any
 from porting import limits
 from porting.containers.torch_file import read_torch
 from porting.errors import BadInput, Damaged, reading
-from porting.folders import Folder
 from porting.sources.base import Rank, Request, Saved, Source, Tensors, counted, require_all, require_same
 from porting.sources.fsdp import open_distributed
 from porting.sources.state import leaves, plain, training_args
-from porting.tensors import Agreed, File, LazyTensor, join
+from porting.storage import File, Folder, each
+from porting.tensors import Agreed, LazyTensor, join
 
 RANK = r"mp_rank_\d+(_\d+){0,2}"
 FILE = "model_optim_rng.pt"
@@ -102,19 +102,19 @@ def _shares(
     shares = {}
     for (_, _, expert_rank), file, held in zip(places.values(), files, chunks):
         if expert_rank == 0 or (experts_differ and any(map(EXPERT.fullmatch, held[0]))):
-            shares[str(file.path)] = held[0]
+            shares[str(file)] = held[0]
     return shares
 
 
 def _rank_folders(folder: Folder) -> Saved:
     present = [found[0] for found in folder.folders_like(RANK)]
     example = (folder / present[0]).file(FILE)
-    args = _args(read_torch(example), example.path)
+    args = _args(read_torch(example), example)
     args["ckpt_format"] = "torch"
     for name in OTHER_CUTS:
         if args.get(name) and not (name.endswith("_size") and args[name] == 1):
             raise BadInput(
-                f"{example.path}: with {name} = {args[name]!r:.80}, its ranks are cut or numbered in a way that the "
+                f"{example}: with {name} = {args[name]!r:.80}, its ranks are cut or numbered in a way that the "
                 "files do not describe. Save it again without that setting."
             )
     tp, pp, ep = (args.get(f"{kind}_model_parallel_size") or 1 for kind in ("tensor", "pipeline", "expert"))
@@ -129,11 +129,11 @@ def _rank_folders(folder: Folder) -> Saved:
         for t, e in pairs
     }
     files = folder.files(f"{name}/{FILE}" for name in require_all(folder, places, present))
-    states = [read_torch(file) for file in files]
-    require_same("iteration", [(file.path, state.get("iteration")) for file, state in zip(files, states)])
-    require_same("seed", [(file.path, _args(state, file.path).get("seed")) for file, state in zip(files, states)])
-    chunks = [_chunks(state, args, file.path) for file, state in zip(files, states)]
-    require_same("number of model chunks", [(file.path, len(held)) for file, held in zip(files, chunks)])
+    states = each(read_torch, files)
+    require_same("iteration", [(file, state.get("iteration")) for file, state in zip(files, states)])
+    require_same("seed", [(file, _args(state, file).get("seed")) for file, state in zip(files, states)])
+    chunks = [_chunks(state, args, file) for file, state in zip(files, states)]
+    require_same("number of model chunks", [(file, len(held)) for file, held in zip(files, chunks)])
 
     if pp > 1:
         _require_ends_in_place(places, chunks, folder, pp)

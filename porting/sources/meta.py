@@ -7,11 +7,10 @@ from functools import partial
 
 from porting.containers import read_file
 from porting.errors import Damaged
-from porting.folders import Folder
 from porting.sources.base import Rank, Request, Saved, Source, counted, numbered_files
 from porting.sources.plain import MODELS, read_weights
 from porting.sources.state import weights_in
-from porting.tensors import File
+from porting.storage import File, Folder, each
 
 RANK = r"consolidated\.(\d+)\.pth"
 SINGLE = r"consolidated(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
@@ -25,12 +24,12 @@ def _check_md5(folder: Folder, file: File, expected: str, checklist: str) -> Non
     if digest.hexdigest() == expected:
         return
     if file.path.suffix == ".json":  # git and editors change the line ends, and no setting with them
-        text = folder.text(file.path.name).rstrip()
+        text = folder.text(file.name).rstrip()
         if expected in [hashlib.md5((text + end).encode(), usedforsecurity=False).hexdigest() for end in ("", "\n")]:
             return
-    on_purpose = "give it with --config" if file.path.name == "params.json" else f"remove its line from {checklist}"
+    on_purpose = "give it with --config" if file.name == "params.json" else f"remove its line from {checklist}"
     raise Damaged(
-        f"{file.path}: its MD5 is not the one in {checklist}. "
+        f"{file}: its MD5 is not the one in {checklist}. "
         f"Copy or download it again; if you changed it on purpose, {on_purpose}."
     )
 
@@ -42,7 +41,7 @@ def _checksums(folder: Folder, checklist: str, unused: Collection[str] = ()) -> 
     lines = re.findall(r"^([0-9a-fA-F]{32}) [ *](?:\./)?(\S+)", folder.text(checklist), re.MULTILINE)
     sums = {name: md5.lower() for md5, name in lines if name in folder and name not in (checklist, *unused)}
     files = sorted(folder.files(sums, may_be_empty=True), key=lambda file: file.size)
-    return [partial(_check_md5, folder, file, sums[file.path.name], checklist) for file in files]
+    return [partial(_check_md5, folder, file, sums[file.name], checklist) for file in files]
 
 
 def read(request: Request) -> Saved | None:
@@ -55,8 +54,8 @@ def read(request: Request) -> Saved | None:
         assert saved
     elif request.points_at(RANK):
         files = numbered_files(folder, RANK, rank_file)
-        ranks = [Rank(file.path.name, weights_in(read_file(file), file.path)[0]) for file in files]
-        saved = Saved("", "", ranks, files, shares={str(file.path): rank.tensors for file, rank in zip(files, ranks)})
+        ranks = each(lambda file: Rank(file.name, weights_in(read_file(file), file)[0]), files)
+        saved = Saved("", "", ranks, files, shares={str(file): rank.tensors for file, rank in zip(files, ranks)})
     else:
         return None
     saved.framework, saved.rank_file = "meta", rank_file

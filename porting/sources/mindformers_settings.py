@@ -6,8 +6,8 @@ from typing import Any
 
 from porting import limits
 from porting.errors import BadInput, some
-from porting.folders import Folder
 from porting.sources.base import Request
+from porting.storage import Folder
 
 Run = dict[str, Any]
 YAML = r".*\.ya?ml"

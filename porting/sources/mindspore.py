@@ -14,11 +14,11 @@ from porting.containers import kind_of, read_file
 from porting.containers.mindspore_file import Placement, read_strategy
 from porting.containers.safetensors_file import read_safetensors
 from porting.errors import BadInput, Damaged, damaged, reading, some
-from porting.folders import Folder
 from porting.sources.base import Rank, Request, Saved, Source, Tensors, counted, require_all, require_same
 from porting.sources.mindformers_settings import given_run, model_settings, recorded_run, tokenizer_settings
 from porting.sources.plain import read_weights, written_by
-from porting.tensors import Agreed, File, LazyTensor, Shape, blocks, paste, raw_bytes
+from porting.storage import File, Folder
+from porting.tensors import Agreed, LazyTensor, Shape, blocks, paste, raw_bytes
 
 RANK = r"rank_(\d+)"
 STEP_FILE = r"(?!ckpt_strategy).*?(?:-((?:\d+)_(\d+)))?\.(?:ckpt|safetensors)"
@@ -47,7 +47,7 @@ def _check_crc(file: File) -> None:
         for block in blocks(tensors[name]):
             crc = zlib_ng.crc32(raw_bytes(tensors[name].read(*block)), crc)
     if str(crc) != metadata["crc_num"]:
-        raise damaged(file.path, "its contents do not match its CRC")
+        raise damaged(file, "its contents do not match its CRC")
 
 
 def _has_crc_in_header(file: File) -> bool:
@@ -56,11 +56,9 @@ def _has_crc_in_header(file: File) -> bool:
 
 def _require_own_rank(file: File, rank: int) -> None:
     """The trainer puts the rank into the name of each file."""
-    recorded = re.search(r"rank_(\d{1,9})\b", file.path.name)
+    recorded = re.search(r"rank_(\d{1,9})\b", file.name)
     if recorded and int(recorded[1]) != rank:
-        raise Damaged(
-            f"{file.path}: by its name it belongs to rank {recorded[1]}. Put each rank's file into its folder."
-        )
+        raise Damaged(f"{file}: by its name it belongs to rank {recorded[1]}. Put each rank's file into its folder.")
 
 
 def _step_file(folder: Folder, tag: str | None) -> re.Match[str]:
@@ -149,17 +147,15 @@ def _ranks(request: Request, folder: Folder, settings: dict[str, Any]) -> Saved:
             )
         _require_own_rank(file, rank)
         held = read_file(file)
-        counters.append((file.path, [held[key].read().item() for key in ("epoch_num", "step_num") if key in held]))
+        counters.append((file, [held[key].read().item() for key in ("epoch_num", "step_num") if key in held]))
         weights, indices = _weights(held, saved.dropped), {}
         for name, tensor in weights.items():
             placement = stages.get(rank // per_stage, {}).get(name)
             if placement and not placement.is_regular:
-                raise BadInput(
-                    f"{file.path}: {name} is cut unevenly. Merge with mindspore.transform_checkpoints first."
-                )
+                raise BadInput(f"{file}: {name} is cut unevenly. Merge with mindspore.transform_checkpoints first.")
             indices[name], counts[name] = _position(placement, rank, tensor.ndim)
             pieces.setdefault(name, {}).setdefault(indices[name], []).append((f"{name} of {names[rank]}", tensor))
-        shares.setdefault(tuple(indices.items()), (str(file.path), weights))  # ranks with the same pieces are copies
+        shares.setdefault(tuple(indices.items()), (str(file), weights))  # ranks with the same pieces are copies
     saved.shares = dict(shares.values())
     require_same("step", counters)
     tensors = {}

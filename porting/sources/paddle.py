@@ -11,7 +11,8 @@ from porting.errors import BadInput, reading
 from porting.sources.base import Rank, Request, Saved, Source, Tensors, counted, require_all
 from porting.sources.plain import read_weights, written_by
 from porting.sources.state import weights_in
-from porting.tensors import Agreed, File
+from porting.storage import File, each
+from porting.tensors import Agreed
 
 SHARD = r"model_state\.(?:tp(\d+))?_?(?:pp(\d+))?\.pdparams"
 STAGE = r"pp(\d+)"
@@ -46,7 +47,7 @@ def _shards(request: Request, config: dict[str, Any]) -> Saved:
     names = require_all(folder, (template.format(tp, pp) for pp in range(depth) for tp in range(ranks)), present)
     files = folder.files(names)
     held: list[dict[str, list[Any]]] = [{} for _ in range(ranks)]
-    shares = {str(file.path): weights_in(_read(file), file.path)[0] for file in files}
+    shares = dict(each(lambda file: (str(file), weights_in(_read(file), file)[0]), files))
     for (_, rank), name, share in zip(product(range(depth), range(ranks)), names, shares.values()):
         for key, tensor in share.items():
             held[rank].setdefault(key, []).append((f"{key} of {name}", tensor))

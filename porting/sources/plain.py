@@ -9,7 +9,7 @@ from porting.containers.safetensors_file import read_safetensors
 from porting.errors import BadInput, reading, some
 from porting.sources.base import Rank, Request, Saved, Source, Tensors, counted
 from porting.sources.state import training_args, weights_in
-from porting.tensors import File
+from porting.storage import File, each
 
 MODELS = ["model.safetensors", "pytorch_model.bin", "model_state.pdparams", "pytorch_model_fsdp.bin"]
 ADAPTERS = ["adapter_model.safetensors", "adapter_model.bin", "mm_projector.bin"]
@@ -74,8 +74,8 @@ def read_weights(request: Request, read: Callable[[File], Any] = read_file) -> S
     if not name.endswith(".json"):
         file = folder.file(name)
         saved = read(file)
-        with reading(file.path, "a state dict"):
-            weights, nesting, dropped = weights_in(saved, file.path)
+        with reading(file, "a state dict"):
+            weights, nesting, dropped = weights_in(saved, file)
         description = f"one {kind_of(file)} file"
         return Saved(
             "plain", description, [Rank(name, weights)], [file], training_args(saved), dropped=dropped, nesting=nesting
@@ -86,12 +86,12 @@ def read_weights(request: Request, read: Callable[[File], Any] = read_file) -> S
         listed.setdefault(home, set()).add(tensor)
     files = folder.files(map(folder.confined, sorted(listed)))
     tensors: Tensors = {}
-    for home, file in zip(sorted(listed), files):
-        with reading(file.path, "a state dict"):
-            held = weights_in(read(file), file.path)[0]
+    for home, file, saved in zip(sorted(listed), files, each(read, files)):
+        with reading(file, "a state dict"):
+            held = weights_in(saved, file)[0]
         if different := listed[home] ^ held.keys():
             raise BadInput(
-                f"{file.path}: it disagrees with {name} about {some(sorted(different), 3)}. "
+                f"{file}: it disagrees with {name} about {some(sorted(different), 3)}. "
                 "They come from different saves: use the index that was written with the shards."
             )
         tensors |= held

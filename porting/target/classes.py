@@ -13,7 +13,8 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.models.auto import modeling_auto
 
 from porting.errors import BadInput, cause_of
-from porting.folders import Folder
+from porting.model_files import code_files
+from porting.storage import Folder
 
 USUAL = ("CausalLM", "ImageTextToText", "Seq2SeqLM", "MaskedLM", "SpeechSeq2Seq", "SequenceClassification")
 
@@ -66,7 +67,7 @@ def from_remote_code(folder: Folder, auto_map: Mapping[str, Any]) -> Architectur
     """Runs the Python files of a source. Only --trust-remote-code leads here."""
     auto = next((f"AutoModelFor{task}" for task in USUAL if f"AutoModelFor{task}" in auto_map), "AutoModel")
     references = {key: value.rpartition("--")[2] for key, value in auto_map.items() if isinstance(value, str)}
-    code = {found[0]: folder.text(folder.confined(found[0])).encode() for found in folder.files_like(r"\w+\.py")}
+    code = {name: folder.text(name).encode() for name in code_files(folder, references.values())}
     with tempfile.TemporaryDirectory() as scratch:
         for name, text in code.items():
             Path(scratch, name).write_bytes(text)

@@ -5,17 +5,15 @@ from porting.tensors.blocks import blocks, equal, single_threaded
 from porting.tensors.copies import Agreed, Master, same_bits, same_but_for_rounding
 from porting.tensors.joining import join, paste
 from porting.tensors.lazy import LazyTensor, Shape, dtype_name, finite, raw_bytes, walk
-from porting.tensors.stored import Crc, File, Latin1Text, Stored, stored
+from porting.tensors.stored import Crc, Stored, stored
 
 __all__ = [
     "Adapted",
     "Agreed",
     "Constant",
     "Crc",
-    "File",
     "Identity",
     "InMemory",
-    "Latin1Text",
     "LazyTensor",
     "Master",
     "MeanRow",

@@ -2,22 +2,16 @@
 
 from __future__ import annotations
 
-import bisect
 import math
-import mmap
-import os
-import stat
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 
-import numpy as np
 import torch
 
 from porting import limits
-from porting.errors import BadInput, damaged
+from porting.errors import damaged
+from porting.storage import File
 from porting.tensors.lazy import LazyTensor, Shape, raw_bytes, row_major
 
 TILE_BYTES = 2 << 20
@@ -26,107 +20,15 @@ WINDOW_BYTES = 8 << 20
 
 
 @dataclass(frozen=True)
-class File:
-    """A file as it was when we first saw it. It is opened anew for each block, so any number of ranks fit."""
-
-    path: Path
-    size: int
-    modified: int
-
-    @classmethod
-    def at(cls, path: Path) -> File:
-        if not path.exists():
-            raise damaged(path, "this file is missing")
-        status = path.stat()
-        if not stat.S_ISREG(status.st_mode):
-            raise BadInput(f"{path}: this is not an ordinary file. Give the checkpoint's own files.")
-        return cls(Path(os.path.abspath(path)), status.st_size, status.st_mtime_ns)
-
-    @contextmanager
-    def _opened(self) -> Iterator[int]:
-        descriptor = os.open(self.path, os.O_RDONLY)
-        try:
-            status = os.fstat(descriptor)
-            if (status.st_size, status.st_mtime_ns) != (self.size, self.modified):
-                raise BadInput(f"{self.path}: the file changed while it was read. Wait until it is saved, then retry.")
-            yield descriptor
-        finally:
-            os.close(descriptor)
-
-    def read_into(self, offset: int, buffer: memoryview) -> None:
-        with self._opened() as descriptor:
-            while (count := os.preadv(descriptor, [buffer], offset)) < len(buffer):
-                if not count:
-                    raise damaged(self.path, "the file ends too early")
-                offset, buffer = offset + count, buffer[count:]
-
-    def mapped(self, offset: int, count: int, dtype: torch.dtype) -> torch.Tensor:
-        """A small window, for picking columns: a read for each row would cost more than the copying."""
-        skipped = offset % mmap.ALLOCATIONGRANULARITY
-        with self._opened() as descriptor:
-            length = skipped + count * dtype.itemsize
-            window = mmap.mmap(descriptor, length, access=mmap.ACCESS_COPY, offset=offset - skipped)
-        return torch.frombuffer(window, dtype=dtype, offset=skipped)
-
-    def bytes_at(self, offset: int, length: int) -> bytearray:
-        if not 0 <= offset <= offset + length <= self.size:
-            raise damaged(self.path, "the file ends too early")
-        data = bytearray(length)
-        self.read_into(offset, memoryview(data))
-        return data
-
-    def pieces(self, start: int = 0, stop: int | None = None, step: int = 1 << 20) -> Iterator[bytearray]:
-        stop = self.size if stop is None else stop
-        return (self.bytes_at(offset, min(step, stop - offset)) for offset in range(start, stop, step))
-
-
-@dataclass(frozen=True)
-class Latin1Text:
-    """Bytes that pickle's protocol 2 stored as UTF-8 text, one character for each."""
-
-    file: File
-    start: int
-    stop: int
-    size: int
-
-    @property
-    def path(self) -> Path:
-        return self.file.path
-
-    @cached_property
-    def _marks(self) -> tuple[list[int], list[int]]:
-        """Counts of characters, and the places in the file at which they are reached."""
-        counts, places, end = [0], [self.start], self.start
-        for piece in self.file.pieces(self.start, self.stop, 1 << 16):
-            counts.append(counts[-1] + int(np.count_nonzero(np.frombuffer(piece, np.uint8) & 0xC0 != 0x80)))
-            end += len(piece)
-            places.append(end + (piece[-1] >= 0xC0))  # a two-byte character may straddle the cut
-        if counts[-1] != self.size:
-            raise damaged(self.path, f"an array holds {counts[-1]} bytes where its shape needs {self.size}")
-        return counts, places
-
-    def read_into(self, offset: int, buffer: memoryview) -> None:
-        counts, places = self._marks
-        first, last = bisect.bisect_right(counts, offset) - 1, bisect.bisect_left(counts, offset + len(buffer))
-        try:
-            data = self.file.bytes_at(places[first], places[last] - places[first]).decode().encode("latin-1")
-        except UnicodeError as error:
-            raise damaged(self.path, "an array's bytes are garbled") from error
-        buffer[:] = data[offset - counts[first] :][: len(buffer)]
-
-
-@dataclass(frozen=True)
 class Crc:
-    """The CRC-32 that a file records for a range of its bytes."""
+    """The CRC-32 that is recorded for a file, which is often a part of another."""
 
     file: File
-    start: int
-    stop: int
     expected: int
 
 
 def stored(
-    file: File | Latin1Text,
+    file: File,
     offset: int,
     dtype: torch.dtype,
     shape: Sequence[int],
@@ -145,7 +47,7 @@ def stored(
     count = math.prod(shape)
     span = _span(shape, strides) if count else 0
     if count and offset + span * dtype.itemsize > min(file.size, file.size if stop is None else stop):
-        raise damaged(file.path, "a tensor reaches past the end of its data, so the file is truncated or damaged")
+        raise damaged(file, "a tensor reaches past the end of its data, so the file is truncated or damaged")
     if count > max(span, 1 << 20):
         raise ValueError("a tensor is far larger than its data")
     return Stored(tuple(shape), dtype, file, offset, strides, crc)
@@ -157,7 +59,7 @@ def _span(shape: Sequence[int], strides: Sequence[int]) -> int:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Stored(LazyTensor):
-    file: File | Latin1Text
+    file: File
     offset: int
     strides: Shape
     crc: Crc | None
@@ -194,11 +96,11 @@ class Stored(LazyTensor):
         for first in range(0, len(out), height):
             part, start = out[first : first + height], offset + first * step * item
             count = (len(part) - 1) * step + row
-            if is_one_run or not isinstance(self.file, File):
+            if is_one_run:
                 window = torch.empty(count, dtype=out.dtype, device="cpu")
                 self.file.read_into(start, raw_bytes(window))
             else:
-                window = self.file.mapped(start, count, out.dtype)
+                window = torch.frombuffer(self.file.window(start, count * item), dtype=out.dtype)
             self._show(start, window)
             _spread(window.as_strided(part.shape, strides), part)
 

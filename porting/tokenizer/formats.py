@@ -13,11 +13,10 @@ import tokenizers
 
 from porting import maps
 from porting.errors import BadInput, PortError, cause_of
-from porting.folders import Folder
 from porting.publishable import publishable
 from porting.rules import BareVocabulary, VocabularyFile
+from porting.storage import File, Folder
 from porting.target import tokenizers as library
-from porting.tensors import File
 
 MAIN_FILES = (
     r"tokenizer\.json",
@@ -130,7 +129,7 @@ def _read(folder: Folder, name: str, hints: Hints) -> Original:
     for file in folder.files(map(folder.confined, sorted(own_files)), may_be_empty=True):
         # Readers take any tokenizer.model for sentencepiece's.
         if not TIKTOKEN_LINE.match(file.bytes_at(0, min(file.size, 200))):
-            original.own_files[file.path.name] = file
+            original.own_files[file.name] = file
     return original
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import json
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -15,12 +14,13 @@ from typing import Any
 
 import torch
 from huggingface_hub import split_state_dict_into_shards_factory
+from zlib_ng import zlib_ng
 
-from porting.containers.safetensors_file import DTYPES
+from porting.containers.safetensors_file import LABELS, header_for
 from porting.errors import BadInput, CheckFailed
 from porting.tensors import LazyTensor, Shape, blocks, dtype_name, finite, raw_bytes
+from porting.tensors.coverage import Coverage, Span
 
-LABELS = {dtype: label for label, dtype in DTYPES.items()}
 RELEASE_BYTES = 64 << 20
 INDEX = "model.safetensors.index.json"
 
@@ -32,14 +32,7 @@ class Shard:
 
     @cached_property
     def header(self) -> bytes:
-        entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
-        end = 0
-        for name, tensor in self.tensors.items():
-            offsets = [end, end := end + tensor.nbytes]
-            entries[name] = {"dtype": LABELS[tensor.dtype], "shape": tensor.shape, "data_offsets": offsets}
-        text = json.dumps(entries, separators=(",", ":")).encode()
-        text += b" " * (-len(text) % 8)
-        return len(text).to_bytes(8, "little") + text
+        return header_for(self.tensors)
 
     @cached_property
     def size(self) -> int:
@@ -113,9 +106,11 @@ def _jobs(shard: Shard) -> Iterator[tuple[int, str, LazyTensor, Shape, Shape]]:
             offset += torch.Size(size).numel() * tensor.dtype.itemsize
 
 
-def write_shard(shard: Shard, folder: Path, threads: int, scan: bool, advance: Callable[[int], None]) -> None:
-    """`advance` hears of each block, and may raise to stop the work."""
+def write_shard(shard: Shard, folder: Path, threads: int, scan: bool, advance: Callable[[int], None]) -> int:
+    """Gives the file's CRC. `advance` hears of each block, and may raise to stop the work."""
     jobs, lock, stopped = _jobs(shard), threading.Lock(), threading.Event()
+    written = Coverage()
+    written.add(Span(0, len(shard.header), zlib_ng.crc32(shard.header)))
 
     def work() -> None:
         read = BlockReader(scan)
@@ -126,6 +121,7 @@ def write_shard(shard: Shard, folder: Path, threads: int, scan: bool, advance: C
                 if job is None:
                     return
                 data = read(*job[1:])
+                written.add(Span(job[0], job[0] + len(data), zlib_ng.crc32(data)))
                 _write_at(file.fileno(), data, job[0])
                 _hand_to_disk(file.fileno(), job[0], job[0] + len(data), will_be_read=scan)
                 with lock:
@@ -141,3 +137,5 @@ def write_shard(shard: Shard, folder: Path, threads: int, scan: bool, advance: C
         finally:
             stopped.set()
         _write_at(file.fileno(), memoryview(shard.header), 0)  # last, so that an unfinished shard does not load
+    (whole,) = written.spans
+    return whole.crc

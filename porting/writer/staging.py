@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import fcntl
 import json
 import os
@@ -14,9 +13,10 @@ from pathlib import Path
 from typing import Any
 
 from porting.errors import BadInput, Damaged, EnvironmentFailure
-from porting.options import PathLike
-from porting.tensors import File
+from porting.model_files import crc_digest, digest_of_file
+from porting.storage import File, LocalFile
 from porting.version import VERSION
+from porting.writer.output import DONE, Output, Protected, files_below
 from porting.writer.shards import Shard
 
 SUFFIX = ".port-staging"
@@ -31,13 +31,6 @@ def _sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
-
-
-def _exchanged(first: Path, second: Path) -> bool:
-    """Swap two folders in one step, where the system can."""
-    here, exchange = -100, 2
-    rename = getattr(ctypes.CDLL(None), "renameat2", None)
-    return rename is not None and rename(here, os.fsencode(first), here, os.fsencode(second), exchange) == 0
 
 
 def _took(descriptor: int, lock: Path) -> bool:
@@ -59,50 +52,35 @@ def _pieces(content: Any) -> Iterable[bytes | bytearray]:
     return [text.encode(errors="replace")]
 
 
+class Busy(EnvironmentFailure):
+    """Another run holds the lock."""
+
+
 class Staging:
-    def __init__(self, output: PathLike, overwrite: bool = False, is_file: bool = False) -> None:
-        self.output, self.overwrite, self.is_file = Path(output).expanduser().resolve(), overwrite, is_file
-        self.root = self.output.parent / (self.output.name + SUFFIX)
+    def __init__(self, output: Output, root: Path | None = None) -> None:
+        self.output = output
+        inside, beside = output.path / SUFFIX, output.path.parent / (output.path.name + SUFFIX)
+        self.root = root or (inside if output.must_stay_in_place or inside.exists() else beside)
         self._lock, self.folder, self._finished, self._previous = (self.root / name for name in PARTS)
         self._syncer = ThreadPoolExecutor(1)
         self._syncs: list[Future[None]] = []
 
-    def check_output(self, inputs: Iterable[Path]) -> None:
-        """Refuse an output whose replacement would take an input, or anything else unasked, with it."""
-        output = self.output
-        for path in inputs:
-            for spelling in (path.resolve(), path.parent.resolve() / path.name):
-                if spelling.is_relative_to(output) or spelling.is_relative_to(self.root):
-                    raise BadInput(f"The output {output} is or holds the input {path}. Choose another output.")
-        if not output.exists():
-            return
-        if output.is_dir() == self.is_file:
-            raise BadInput(f"{output} is a {'folder' if self.is_file else 'file'}. Choose another output.")
-        if output.is_mount():
-            raise BadInput(f"{output} is a mount point, which cannot be renamed into place. Name a folder inside it.")
-        if self.is_file or any(output.iterdir()):
-            if Path.cwd().is_relative_to(output) or Path.home().is_relative_to(output):
-                raise BadInput(f"{output} holds the current folder or your home. Choose another output.")
-            if not self.overwrite:
-                raise BadInput(f"{output} already holds files. Choose another output, or replace it with --overwrite.")
-
     @contextmanager
-    def locked(self, inputs: Iterable[Path]) -> Iterator[None]:
+    def locked(self, inputs: Protected) -> Iterator[None]:
         """Afterwards the staging folder stays only if it holds finished work."""
-        inputs = list(inputs)
         # After a kill, the staging folder is tidied before the output is judged.
-        if not self._lock.exists() or any(path.resolve().is_relative_to(self.root) for path in inputs):
-            self.check_output(inputs)
+        if not self._previous.exists() or any(Path(path).is_relative_to(self.root) for path in inputs.given):
+            self.output.check(inputs, self.root)
         present = {path.name for path in self.root.glob("*")}
         if self.root.is_symlink() or (present and not {"lock"} <= present <= set(PARTS)):
             raise BadInput(f"{self.root} is in the way, and is not ours. Move it, or choose another output.")
         self.root.mkdir(parents=True, exist_ok=True)
         with self._lock.open("a") as lock:
             if not _took(lock.fileno(), self._lock):
-                raise EnvironmentFailure(f"Another run is writing {self.output}. Wait for it, or choose another.")
+                raise Busy(f"Another run is writing {self.output.path}. Wait for it, or choose another.")
             try:
-                self._restore_previous()
-                self.check_output(inputs)
+                self.output.restore(self.folder, self._previous)
+                self.output.check(inputs, self.root)
                 yield
             except Damaged:
                 # A mended file may keep its size and time, so its shards would look finished.
@@ -111,18 +89,22 @@ class Staging:
                 raise
             finally:
                 self._syncer.shutdown()
-                self._restore_previous()
+                self.output.restore(self.folder, self._previous)
                 if not any(self._holds(mark.name) for mark in self._finished.glob("*")):
-                    for part in (self._finished, self.folder, self._previous):
+                    self._remove_previous()
+                    for part in (self._finished, self.folder):
                         shutil.rmtree(part, ignore_errors=True)
                     self._lock.unlink()
                     lock.close()
                     with suppress(OSError):  # another run may have begun
                         self.root.rmdir()
 
-    def _restore_previous(self) -> None:
-        if self._previous.exists() and not self.output.exists():
-            self._previous.rename(self.output)
+    def _remove_previous(self) -> None:
+        """The mark goes last, or a kill would leave what looks like files to put back."""
+        for path in self._previous.glob("*"):
+            if path.name != DONE:
+                shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
+        shutil.rmtree(self._previous, ignore_errors=True)
 
     def _stamp(self, name: str) -> str:
         status = (self.folder / name).stat()
@@ -130,7 +112,7 @@ class Staging:
 
     def _holds(self, name: str, digest: str = "", scanned: bool = False) -> bool:
         try:
-            stamp, recorded, was_scanned = (self._finished / name).read_text().split("\n")
+            stamp, recorded, was_scanned, _crc = (self._finished / name).read_text().split("\n")
             return stamp == self._stamp(name) and digest in ("", recorded) and (bool(was_scanned) or not scanned)
         except (FileNotFoundError, ValueError):
             return False
@@ -138,29 +120,29 @@ class Staging:
     def prepare(self, shards: list[Shard], scan: bool, other_bytes: int = 0) -> list[Shard]:
         """Clear away all but the shards that are already right, and return the others."""
         kept = {shard.name for shard in shards if self._holds(shard.name, shard.digest, scan)}
-        shutil.rmtree(self._previous, ignore_errors=True)
+        self._remove_previous()
         for folder in (self._finished, self.folder):
             folder.mkdir(exist_ok=True)
             for path in folder.iterdir():
                 if path.name not in kept:
                     shutil.rmtree(path) if path.is_dir() else path.unlink()
+        self.output.lend_permissions(self.folder)
         to_do = [shard for shard in shards if shard.name not in kept]
         needed, free = sum(shard.size for shard in to_do) + other_bytes, shutil.disk_usage(self.root).free
         if (wanted := needed + min(needed, SPARE_BYTES)) > free:
             raise EnvironmentFailure(
-                f"{self.output.parent} has {free / 1e6:,.1f} MB free, and the output needs {wanted / 1e6:,.1f} MB. "
+                f"{self.root.parent} has {free / 1e6:,.1f} MB free, and the output needs {wanted / 1e6:,.1f} MB. "
                 "Make room, or choose another disk."
             )
         return to_do
 
-    def finish(self, shard: Shard, scanned: bool) -> None:
+    def finish(self, shard: Shard, scanned: bool, crc: int) -> None:
         """Record a shard once it is on the disk. The next shard, or the checks, go on meanwhile."""
 
         def record() -> None:
             _sync(self.folder / shard.name)
-            (self._finished / shard.name).write_text(
-                f"{self._stamp(shard.name)}\n{shard.digest}\n{'scanned' * scanned}"
-            )
+            lines = [self._stamp(shard.name), shard.digest, "scanned" if scanned else "", crc_digest(crc)]
+            (self._finished / shard.name).write_text("\n".join(lines))
 
         self._syncs.append(self._syncer.submit(record))
 
@@ -175,16 +157,24 @@ class Staging:
             with path.open("wb") as stream:
                 stream.writelines(_pieces(content))
 
+    def digests(self) -> dict[str, str]:
+        """Of all that the folder holds now. A shard's was made as it was written."""
+        self.wait_for_disk()
+        digests = {}
+        for name in files_below(self.folder):
+            mark = self._finished / name
+            is_shard = mark.is_file()
+            digests[name] = (
+                mark.read_text().split("\n")[-1] if is_shard else digest_of_file(LocalFile.at(self.folder / name))
+            )
+        return digests
+
     def publish(self) -> None:
         self.wait_for_disk()
         for path in (*self.folder.rglob("*"), self.folder):
             _sync(path)
-        self.check_output(())
-        if self.is_file:
-            (self.folder / self.output.name).replace(self.output)
-        elif not (self.output.exists() and _exchanged(self.folder, self.output)):
-            if self.output.exists():
-                self.output.rename(self._previous)
-            self.folder.rename(self.output)
-        _sync(self.output.parent)
+        self.output.take(self.folder, self._previous, self.root)
+        _sync(self.output.path)
+        if not self.output.must_stay_in_place:
+            _sync(self.output.path.parent)
         shutil.rmtree(self._finished)

@@ -4,7 +4,9 @@ import argparse
 import json
 import math
 import shutil
+import struct
 import sys
+import zipfile
 import zlib
 from pathlib import Path
 
@@ -41,6 +43,19 @@ def values(name, shape, dtype=torch.bfloat16):
     return (POOL[start : start + count].view(shape) + ("norm" in name)).to(dtype)
 
 
+def record_crc(path, member):
+    """torch.save wrote none for what was filled in afterwards, and a real run's files have one to verify."""
+    with zipfile.ZipFile(path) as archive, path.open("r+b") as file:
+        entry = next(entry for entry in archive.infolist() if entry.filename.endswith(member))
+        file.seek(entry.header_offset + 26)
+        file.seek(sum(struct.unpack("<HH", file.read(4))), 1)
+        crc = zlib.crc32(file.read(entry.file_size))
+        file.seek(archive.start_dir)
+        name_at = file.read().index(entry.filename.encode())
+        file.seek(archive.start_dir + name_at - 30)
+        file.write(struct.pack("<I", crc))
+
+
 def zero(folder, billions, stage, world=8):
     """The Adam moments are holes in sparse files: nothing should read them, and they would not fit on the disk."""
     shapes, step = shapes_of(folder, "LlamaForCausalLM", llama(billions)), folder / "global_step1"
@@ -70,6 +85,8 @@ def zero(folder, billions, stage, world=8):
             part = flat[max(0, rank * share - done) : max(0, (rank + 1) * share - done)]
             shard[max(0, done - rank * share) :][: len(part)] = part
         done += len(flat)
+    for path in step.glob("*optim_states.pt"):
+        record_crc(path, "data/0")
 
 
 def metas_shapes(sizes):
