@@ -2,7 +2,8 @@
 
 from porting.api import inspect, load, merge, port, push, state_dict, verify
 from porting.errors import BadInput, CheckFailed, EnvironmentFailure, PortError
-from porting.report import Check, Report
+from porting.findings import Check
+from porting.report import Report
 from porting.version import VERSION as __version__
 
 __all__ = [

@@ -12,10 +12,10 @@ import torch
 
 from porting import maps
 from porting.errors import BadInput, cause_of, some
-from porting.report import Value
+from porting.findings import Value
 from porting.rope import in_old_spelling
 from porting.rules import Dialect, Facts
-from porting.sources.base import Saved, Tensors
+from porting.sources.base import RawCheckpoint, Tensors
 from porting.storage import first_with
 from porting.tensors import dtype_name
 
@@ -43,7 +43,7 @@ class Given:
 @dataclass(frozen=True)
 class Checkpoint:
     label: str
-    saved: Saved
+    raw: RawCheckpoint
     tensors: Tensors
     given: Given
     config: dict[str, Any] | None
@@ -67,7 +67,7 @@ class Checkpoint:
         fitting = (
             dialect
             for dialect in maps.installed()
-            if dialect.recognises(Facts({}, shapes, self.settings_for(dialect), framework=self.saved.framework))
+            if dialect.recognises(Facts({}, shapes, self.settings_for(dialect), framework=self.raw.framework))
         )
         return replace(self, dialect=self.given.dialect or next(fitting, None))
 
@@ -76,10 +76,10 @@ class Checkpoint:
         dialect = self.dialect
         assert dialect
         configs: list[tuple[Any, dict[str, Any]]] = []
-        if self.config and (self.saved.framework in LIVE_MODULE or self.recorded is None):
+        if self.config and (self.raw.framework in LIVE_MODULE or self.recorded is None):
             other = isinstance(dialect.architecture, str) and self.config.get("architectures") != [dialect.architecture]
             configs += [] if other else [("read", self.config)]
-        if self.given.config and not self.saved.took_config:
+        if self.given.config and not self.raw.took_config:
             configs.append(("given", self.given.config))
         values = {
             key: Value(value, origin, "--config" if origin == "given" else "config.json")
@@ -101,15 +101,15 @@ class Checkpoint:
             {without_wrappers(name): tensor.shape for name, tensor in self.tensors.items()},
             self.settings_for(self.dialect),
             {**(settled or {}), **self.stated()},
-            self.saved.framework,
+            self.raw.framework,
             vocabulary or {},
             dtypes={without_wrappers(name): dtype_name(tensor.dtype) for name, tensor in self.tensors.items()},
             config=self.config or {},
-            text=self._text_beside,
+            text=self._side_file_text,
         )
 
-    def _text_beside(self, name: str) -> str:
-        folder = first_with(self.saved.beside, name)
+    def _side_file_text(self, name: str) -> str:
+        folder = first_with(self.raw.side_folders, name)
         return folder.text(folder.confined(name)) if folder else ""
 
 
@@ -117,29 +117,29 @@ def without_wrappers(name: str) -> str:
     return WRAPPERS.sub("", name)
 
 
-def join_ranks(label: str, saved: Saved, given: Given) -> Checkpoint:
-    held = dict.fromkeys(name for rank in saved.ranks for name in rank.tensors)
-    unwanted = {name for name in (*held, *saved.hollow) if any(fnmatchcase(name, glob) for glob in given.drop)}
-    one_of_each = {name: t for rank in reversed(saved.ranks) for name, t in rank.tensors.items()}
-    folder = first_with(saved.beside, "config.json")
+def join_ranks(label: str, raw: RawCheckpoint, given: Given) -> Checkpoint:
+    held = dict.fromkeys(name for rank in raw.ranks for name in rank.tensors)
+    unwanted = {name for name in (*held, *raw.unsaved) if any(fnmatchcase(name, glob) for glob in given.drop)}
+    one_of_each = {name: t for rank in reversed(raw.ranks) for name, t in rank.tensors.items()}
+    folder = first_with(raw.side_folders, "config.json")
     checkpoint = Checkpoint(
         label,
-        saved,
+        raw,
         {name: one_of_each[name] for name in held if name not in unwanted},
         given,
         folder.settings("config.json") if folder else None,
-        saved.settings,
-        saved.dropped | dict.fromkeys(sorted(unwanted), "--drop"),
+        raw.settings,
+        raw.dropped | dict.fromkeys(sorted(unwanted), "--drop"),
     )
     _refuse_quantised(checkpoint)
     checkpoint = checkpoint.recognised()
     if checkpoint.dialect is None:
-        if len(saved.ranks) > 1:
-            raise BadInput(f"{label}: no map says how its {len(saved.ranks)} ranks are joined. Give one with --map.")
+        if len(raw.ranks) > 1:
+            raise BadInput(f"{label}: no map says how its {len(raw.ranks)} ranks are joined. Give one with --map.")
         return checkpoint
     facts = checkpoint.facts()
     _check_rank_count(checkpoint, facts)
-    return replace(checkpoint, tensors=_joined(checkpoint, facts)) if len(saved.ranks) > 1 else checkpoint
+    return replace(checkpoint, tensors=_joined(checkpoint, facts)) if len(raw.ranks) > 1 else checkpoint
 
 
 def _refuse_quantised(checkpoint: Checkpoint) -> None:
@@ -158,22 +158,22 @@ def _refuse_quantised(checkpoint: Checkpoint) -> None:
 def _check_rank_count(checkpoint: Checkpoint, facts: Facts) -> None:
     """A lost last rank leaves no gap in the numbers, but one rank's shapes tell how many there were."""
     assert checkpoint.dialect
-    saved, count = checkpoint.saved, checkpoint.dialect.rank_count
+    raw, count = checkpoint.raw, checkpoint.dialect.rank_count
     try:
         expected = count(facts) if count else None
     except (BadInput, ArithmeticError, LookupError, TypeError):
         return  # the join or the plan names the fact that is lacking
-    if expected and expected > len(saved.ranks):
-        missing = some(map(saved.rank_file, range(len(saved.ranks), min(expected, 4096))))
+    if expected and expected > len(raw.ranks):
+        missing = some(map(raw.rank_file, range(len(raw.ranks), min(expected, 4096))))
         raise BadInput(
-            f"{checkpoint.label}: its shapes are those of {expected} ranks, and it has {len(saved.ranks)}. "
+            f"{checkpoint.label}: its shapes are those of {expected} ranks, and it has {len(raw.ranks)}. "
             f"Missing: {missing}. Copy the files of all ranks into place."
         )
 
 
 def _joined(checkpoint: Checkpoint, facts: Facts) -> Tensors:
     assert checkpoint.dialect
-    ranks, tensors = checkpoint.saved.ranks, {}
+    ranks, tensors = checkpoint.raw.ranks, {}
     problems: dict[str, None] = {}
     unknown = []
     for name in checkpoint.tensors:
@@ -192,7 +192,7 @@ def _joined(checkpoint: Checkpoint, facts: Facts) -> Tensors:
                 problems[
                     f"{checkpoint.label}: {name} cannot be joined: {cause_of(error)}. Use the files of one save."
                 ] = None
-    problems |= {f"{checkpoint.label}: {question.ask(key)}": None for key, question in facts.open.items()}
+    problems |= {f"{checkpoint.label}: {choice.ask(key)}": None for key, choice in facts.open.items()}
     if unknown:
         problems[
             f"{checkpoint.label}: the map {checkpoint.dialect.name} does not know how these are spread over the ranks: "

@@ -8,17 +8,15 @@ import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from porting.report import Report
+from porting.findings import Findings
 
 
 class PortError(Exception):
     """A failure whose message names the cause and the next step."""
 
     exit_status = 2
-    report: Report | None = None
+    report: Findings | None = None
 
 
 class CheckFailed(PortError):

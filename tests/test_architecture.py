@@ -7,20 +7,18 @@ from support import ROOT
 
 # Each may import those before it.
 ORDER = """
-    version limits errors rope publishable quiet options unknown_settings report storage model_files tensors integrity containers sources rules maps checkpoint
-    overlays files target tokenizer hub inputs plan writer checks jobs api cli
+    version limits findings errors rope publishable quiet options unknown_settings report storage model_files tensors integrity containers sources rules maps checkpoint
+    overlays files modeling tokenizer hub inputs plan writer checks jobs api cli
 """.split()  # noqa: SIM905
 NEVER = {
-    "writer": {"plan", "target", "checkpoint", "sources"},
+    "writer": {"plan", "modeling", "checkpoint", "sources"},
     "checks": {"hub", "writer"},
-    "hub": {"sources", "target"},
+    "hub": {"sources", "modeling"},
 }
 
 
 def imports(path):
-    """Those under TYPE_CHECKING do not run."""
     tree = ast.parse(path.read_text())
-    tree.body = [node for node in tree.body if not isinstance(node, ast.If)]
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
@@ -38,7 +36,7 @@ def test_a_part_imports_only_those_before_it(part):
     used = {name[1] for name in names if name[0] == "porting" and name[1:]}
     assert files_of(part) and used <= set(ORDER[: ORDER.index(part) + 1]) - NEVER.get(part, set())
     assert not any(name[0] == "model_maps" for name in names)
-    assert part in ("target", "api") or not any(name[0] == "transformers" for name in names)
+    assert part in ("modeling", "api") or not any(name[0] == "transformers" for name in names)
 
 
 def test_every_part_has_its_place():

@@ -6,21 +6,21 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
-from porting.checks.bench import Bench
+from porting.checks.evaluator import Evaluator
 from porting.checks.references import plan_runner
 from porting.errors import BadInput
+from porting.findings import Value
 from porting.plan import Plan, Planner
-from porting.report import Value
 from porting.tensors import equal
 
 STAGE = "Trying the candidates"
 
 
-def settle(planner: Planner, bench: Bench | None) -> Plan:
+def settle(planner: Planner, evaluator: Evaluator | None) -> Plan:
     """The plan that will be written. Without a bench, no forward pass runs."""
     plan = planner.plan()
     if plan.choices and not plan.problems:
-        plan = _choose(planner, plan, bench)
+        plan = _choose(planner, plan, evaluator)
     if plan.problems:
         raise BadInput(*plan.problems, *(_ask(key, plan) for key, c in plan.choices.items() if not c.first_is_default))
     _refuse_bare_delta(planner)
@@ -42,25 +42,25 @@ class Evidence:
     margin: float
 
 
-def _evidence(bench: Bench, provisional: Plan) -> Evidence | None:
+def _evidence(evaluator: Evaluator, provisional: Plan) -> Evidence | None:
     def divergence(plan: Plan) -> float:
-        assert bench.reference
-        check = bench.reference.judge(plan_runner(plan, bench.arithmetic, STAGE), bench.probe(plan))
+        assert evaluator.reference
+        check = evaluator.reference.judge(plan_runner(plan, evaluator.arithmetic, STAGE), evaluator.probe(plan))
         # The floor keeps noise from choosing between candidates that are both right.
         return math.log10(max(check.measures.get("mean_kl", math.inf), 1e-9))
 
     def loss(plan: Plan) -> float:
-        value = bench.loss(plan, STAGE)
+        value = evaluator.loss(plan, STAGE)
         return math.inf if value is None or math.isnan(value) else value
 
-    if bench.reference:
+    if evaluator.reference:
         return Evidence("the reference", divergence, bar=math.log10(0.01), margin=1)
-    probe = bench.text_probe(provisional)
+    probe = evaluator.text_probe(provisional)
     return Evidence("the text", loss, bar=probe.chance, margin=math.log(1.5)) if probe else None
 
 
-def _choose(planner: Planner, provisional: Plan, bench: Bench | None) -> Plan:
-    choices, evidence = provisional.choices, _evidence(bench, provisional) if bench else None
+def _choose(planner: Planner, provisional: Plan, evaluator: Evaluator | None) -> Plan:
+    choices, evidence = provisional.choices, _evidence(evaluator, provisional) if evaluator else None
     trials: list[tuple[float, dict[str, Any], Plan]] = []
     for combination in product(*(choice.candidates for choice in choices.values())):
         values = dict(zip(choices, combination))
@@ -84,8 +84,8 @@ def _choose(planner: Planner, provisional: Plan, bench: Bench | None) -> Plan:
         raise BadInput(*(_ask(key, plan) for key in plan.choices), hint)
     plan.values |= settled
     plan.notes += notes
-    if bench:
-        bench.keep_only(plan)
+    if evaluator:
+        evaluator.keep_only(plan)
     return plan
 
 

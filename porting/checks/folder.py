@@ -9,7 +9,7 @@ from typing import Any
 
 from porting.checks import text
 from porting.checks.arithmetic import Inputs, Run, Trace
-from porting.checks.bench import Bench
+from porting.checks.evaluator import Evaluator
 from porting.checks.parity import compare_runs, measure
 from porting.checks.probe import Probe
 from porting.checks.references import exact_weights, plan_runner
@@ -18,26 +18,30 @@ from porting.checks.stand_in import on_this_machine
 from porting.checks.streamed import in_memory_names, run_model
 from porting.checks.tokenizer import check_tokenizer
 from porting.errors import PortError, cause_of, some
+from porting.findings import Check
+from porting.modeling.loading import load_without_weights
+from porting.modeling.meta_model import MetaModel
 from porting.plan import Plan, Planner
-from porting.report import Check
 from porting.sources.base import Request
 from porting.sources.plain import read_weights
 from porting.storage import Folder
-from porting.target.loading import load_without_weights
-from porting.target.model import Target
 from porting.tensors import LazyTensor, dtype_name
 
 NOT_THE_MODELS_FAULT = (PortError, OSError, MemoryError)
 
 
-def check_folder(folder: Folder, planner: Planner, plan: Plan, bench: Bench, found: Plan | None = None) -> list[Check]:
+def check_folder(
+    folder: Folder, planner: Planner, plan: Plan, evaluator: Evaluator, found: Plan | None = None
+) -> list[Check]:
     """`found` describes a folder that we did not just write. Where that has no source, it is also the `plan`."""
     with on_this_machine(folder, found) as path:
-        return _check(folder, path, planner, plan, bench, found)
+        return _check(folder, path, planner, plan, evaluator, found)
 
 
-def _check(folder: Folder, path: Path, planner: Planner, plan: Plan, bench: Bench, found: Plan | None) -> list[Check]:
-    bench.options.tell("Loading the result")
+def _check(
+    folder: Folder, path: Path, planner: Planner, plan: Plan, evaluator: Evaluator, found: Plan | None
+) -> list[Check]:
+    evaluator.options.tell("Loading the result")
     architecture = (found or plan).architecture
     assert architecture
     try:
@@ -52,7 +56,7 @@ def _check(folder: Folder, path: Path, planner: Planner, plan: Plan, bench: Benc
     stops = plan.values.get("eos_token_id")
     stops_are_given = stops is not None and stops.how in ("--set", "--config")
     tokenizer_check, tokenizer = check_tokenizer(path, plan.tokenizer, model, stops_are_given)
-    passes = Passes(folder, Target(model), tokenizer, planner, plan, bench, has_source=plan is not found)
+    passes = Passes(folder, MetaModel(model), tokenizer, planner, plan, evaluator, has_source=plan is not found)
     steps = {
         "logits": passes.parity,
         "base logits": passes.base_parity,
@@ -76,18 +80,24 @@ class Passes:
     def __init__(
         self,
         folder: Folder,
-        target: Target,
+        target: MetaModel,
         tokenizer: Any,
         planner: Planner,
         plan: Plan,
-        bench: Bench,
+        evaluator: Evaluator,
         has_source: bool,
     ) -> None:
-        self.target, self.tokenizer, self.planner, self.plan, self.bench = target, tokenizer, planner, plan, bench
+        self.target, self.tokenizer, self.planner, self.plan, self.evaluator = (
+            target,
+            tokenizer,
+            planner,
+            plan,
+            evaluator,
+        )
         self.has_source = has_source
-        saved = read_weights(Request(folder, None, []))
-        assert saved
-        self.written = in_memory_names(target, saved.ranks[0].tensors)
+        raw = read_weights(Request(folder, None, []))
+        assert raw
+        self.written = in_memory_names(target, raw.ranks[0].tensors)
         self.unrounded = without_rounding(self.written, exact_weights(plan)) if has_source else {}
         self.as_written = self._runner(self.written)
         self.in_float32 = self._runner(self.written | self.unrounded) if self.unrounded else self.as_written
@@ -99,7 +109,7 @@ class Passes:
         def run(inputs: Inputs) -> Trace:
             if kept and kept[0][0] is inputs:
                 return kept[0][1]
-            trace = run_model(self.target, weights, inputs, self.bench.arithmetic, "Running the result")
+            trace = run_model(self.target, weights, inputs, self.evaluator.arithmetic, "Running the result")
             kept.extend([] if kept else [(inputs, trace)])
             return trace
 
@@ -108,10 +118,10 @@ class Passes:
     @cached_property
     def probe(self) -> Probe | None:
         """None also where the source's own class does not run on it, which is no fault of the folder."""
-        probe = self.bench.probe(self.plan)
+        probe = self.evaluator.probe(self.plan)
         try:
             if probe and self.plan.checkpoint.dialect is None:
-                self.bench.source_trace(self.plan) if self.has_source else self.as_written(probe.inputs)
+                self.evaluator.source_trace(self.plan) if self.has_source else self.as_written(probe.inputs)
         except NOT_THE_MODELS_FAULT:
             raise
         except Exception:
@@ -119,14 +129,14 @@ class Passes:
         return probe
 
     def parity(self) -> Check:
-        side, probe = self.bench.side(self.plan), self.probe
+        side, probe = self.evaluator.side(self.plan), self.probe
         if probe is None:
             return Check("logits", "skipped", "not checked: there is no probe for this kind of model; give --reference")
         if not self.has_source:
             return Check("logits", "skipped", "not checked against a source; give --source")
         if side is None:
             return Check("logits", "skipped", "not checked against the source, whose map is your own; give --reference")
-        theirs = self.bench.source_trace(self.plan)
+        theirs = self.evaluator.source_trace(self.plan)
         check = compare_runs("logits", self.in_float32, side.run, probe.inputs, side.about, theirs)
         check.blind_to = side.blind_to
         window = getattr(self.target.model.config, "sliding_window", None)
@@ -136,11 +146,13 @@ class Passes:
 
     def base_parity(self) -> Check | None:
         """An overlay in transformers' names lies on the result of the base's map, which is checked here."""
-        base, bench = self.plan.base, self.bench
-        if not (base and base.checkpoint.dialect and (side := bench.side(base)) and (probe := bench.probe(base))):
+        base, evaluator = self.plan.base, self.evaluator
+        if not (
+            base and base.checkpoint.dialect and (side := evaluator.side(base)) and (probe := evaluator.probe(base))
+        ):
             return None
-        ours = plan_runner(base, bench.arithmetic, "Running the base")
-        return compare_runs("base logits", ours, side.run, probe.inputs, side.about, bench.source_trace(base))
+        ours = plan_runner(base, evaluator.arithmetic, "Running the base")
+        return compare_runs("base logits", ours, side.run, probe.inputs, side.about, evaluator.source_trace(base))
 
     def rounding(self) -> Check | None:
         if not (self.unrounded and (probe := self.probe)):
@@ -153,7 +165,7 @@ class Passes:
 
     def reference(self) -> Check | None:
         """A reference may have been made before or after a rounding, so any of those stages may agree with it."""
-        if not (reference := self.bench.reference):
+        if not (reference := self.evaluator.reference):
             return None
         runs, exact = [self.in_float32, self.as_written], self.written | self.unrounded
         merged = {n: p.exact.cast(p.overlay_dtype) for n, p in self.plan.tensors.items() if p.overlay_dtype}
@@ -169,19 +181,19 @@ class Passes:
         return min(checks, key=lambda check: check.measures.get("max_error", 0))
 
     def text(self) -> Check:
-        bench, inputs = self.bench, self.planner.inputs
-        probe = bench.text_probe(self.plan) if bench.text else self.probe
+        evaluator, inputs = self.evaluator, self.planner.inputs
+        probe = evaluator.text_probe(self.plan) if evaluator.text else self.probe
         if not (probe and probe.is_text):
             return Check("text", "skipped", "it needs a causal language model and a tokenizer that fits")
         loss, base_loss = probe.loss(self.as_written(probe.inputs).logits), None
         if inputs.delta or inputs.adapters or inputs.own_adapter:
             base = self.plan.base or self.planner.without_overlays(self.plan.values)
-            base_loss = None if base.problems else bench.loss(base, "Running the base")
+            base_loss = None if base.problems else evaluator.loss(base, "Running the base")
         parameters = sum(planned.exact.numel for planned in self.plan.tensors.values())
-        check = text.check_text(probe, loss, base_loss, parameters, bench.options.allow_untrained)
+        check = text.check_text(probe, loss, base_loss, parameters, evaluator.options.allow_untrained)
         is_cheap = text.TRAINED_PARAMETERS < parameters <= text.CHEAP_PARAMETERS
         # A prompt from the user's dataset may be private, and the report is published.
-        if self.tokenizer and is_cheap and check.status == "passed" and not bench.text:
+        if self.tokenizer and is_cheap and check.status == "passed" and not evaluator.text:
             prompt, new = self.tokenizer.batch_decode(
                 text.continuation(probe, self.as_written), skip_special_tokens=True
             )

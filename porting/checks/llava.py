@@ -8,18 +8,18 @@ from torch import Tensor
 
 from porting.checks.arithmetic import Arithmetic, Trace
 from porting.checks.streamed import attach, in_memory_names, run_model
+from porting.modeling.classes import built_in
+from porting.modeling.config import build_config
+from porting.modeling.meta_model import MetaModel
 from porting.plan import Plan
-from porting.target.classes import built_in
-from porting.target.config import build_config
-from porting.target.model import Target
 
 TOWER = "model.vision_tower.vision_tower."
 
 
-def _built(name: str, values: Mapping[str, Any]) -> Target:
+def _built(name: str, values: Mapping[str, Any]) -> MetaModel:
     architecture = built_in(name)
     assert architecture
-    return Target.build(architecture.model_class, build_config(architecture.model_class.config_class, values))
+    return MetaModel.build(architecture.model_class, build_config(architecture.model_class.config_class, values))
 
 
 class Llava:

@@ -10,7 +10,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from porting.checks.arithmetic import Inputs, Run, Trace
-from porting.report import Check
+from porting.findings import Check
 
 TOLERANCE = 1e-4
 """Of the largest logit. Two right float32 passes differ by about 2e-6 of it."""

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from porting.checks.parity import LAYER_TOLERANCE
 from porting.errors import BadInput, EnvironmentFailure
+from porting.findings import Check
 from porting.options import PathLike
-from porting.report import Check
 
 
 def check_can_plot(path: PathLike) -> None:

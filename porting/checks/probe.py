@@ -17,7 +17,7 @@ from porting.errors import BadInput, EnvironmentFailure, cause_of
 from porting.options import PathLike
 from porting.quiet import quiet
 from porting.storage.buckets import URL
-from porting.tokenizer import Tokenizer
+from porting.tokenizer import OutputTokenizer
 
 SAMPLE = (
     "The small town lies on the bank of a wide river, about two hours from the capital. In the summer, many people "
@@ -38,7 +38,9 @@ class Probe:
     vocabulary: int
 
     @classmethod
-    def of(cls, model: Any, auto_class: str, tokenizer: Tokenizer | None, text: str | None = None) -> Probe | None:
+    def of(
+        cls, model: Any, auto_class: str, tokenizer: OutputTokenizer | None, text: str | None = None
+    ) -> Probe | None:
         """The built-in probe, or one of `text` with no far part."""
         config, takes = model.config.get_text_config(), inspect.signature(model.forward).parameters
         size = getattr(config, "vocab_size", None)

@@ -13,8 +13,8 @@ from porting.checks.probe import Probe
 from porting.checks.streamed import in_memory_names, run_model
 from porting.containers.safetensors_file import read_safetensors
 from porting.errors import BadInput, reading, some
+from porting.findings import Check
 from porting.plan import Plan
-from porting.report import Check
 from porting.storage import File
 from porting.tensors import LazyTensor
 

@@ -11,7 +11,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from porting.checks.arithmetic import Arithmetic, Inputs, Trace
-from porting.target.model import Target
+from porting.modeling.meta_model import MetaModel
 from porting.tensors import LazyTensor
 
 SUBLAYERS = {
@@ -58,7 +58,7 @@ class Streamed(torch.Tensor):
         return function(*args, **kwargs)
 
 
-def in_memory_names(target: Target, tensors: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
+def in_memory_names(target: MetaModel, tensors: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
     """The tensors as `from_pretrained` would arrange and tie them."""
     named = {name: traced.lazy for name, traced in target.to_memory(tensors).items()}
     for alias, owner in target.model.all_tied_weights_keys.items():
@@ -67,7 +67,7 @@ def in_memory_names(target: Target, tensors: Mapping[str, LazyTensor]) -> dict[s
     return named
 
 
-def attach(target: Target, weights: Mapping[str, LazyTensor], arithmetic: Arithmetic) -> Any:
+def attach(target: MetaModel, weights: Mapping[str, LazyTensor], arithmetic: Arithmetic) -> Any:
     """The model, ready to run on weights under their names in memory."""
     model = target.model
     for name in target.memory:
@@ -109,7 +109,7 @@ def traced(model: Any) -> Iterator[Trace]:
 
 
 def run_model(
-    target: Target,
+    target: MetaModel,
     weights: Mapping[str, LazyTensor],
     inputs: Inputs,
     arithmetic: Arithmetic,

@@ -6,7 +6,7 @@ import torch
 
 from porting.checks.arithmetic import Run
 from porting.checks.probe import Probe
-from porting.report import Check
+from porting.findings import Check
 
 TRAINED_PARAMETERS = 10_000_000
 CHEAP_PARAMETERS = 400_000_000

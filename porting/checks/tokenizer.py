@@ -4,14 +4,16 @@ from pathlib import Path
 from typing import Any
 
 from porting.errors import cause_of
+from porting.findings import Check
+from porting.modeling.tokenizers import load_folder
 from porting.plan.token_ids import as_list
-from porting.report import Check
 from porting.storage import LocalFolder
-from porting.target.tokenizers import load_folder
-from porting.tokenizer import Tokenizer, probes
+from porting.tokenizer import OutputTokenizer, probes
 
 
-def check_tokenizer(folder: Path, source: Tokenizer | None, model: Any, stops_are_given: bool) -> tuple[Check, Any]:
+def check_tokenizer(
+    folder: Path, source: OutputTokenizer | None, model: Any, stops_are_given: bool
+) -> tuple[Check, Any]:
     if source is None:
         return Check("tokenizer", "skipped", "none was found, so the folder has none; give one with --tokenizer"), None
     try:

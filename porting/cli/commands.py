@@ -32,10 +32,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 110},
 )
-Source = Annotated[
+SourceArgument = Annotated[
     str, typer.Argument(metavar="SOURCE", help="A file, a folder, a URL such as s3://, or a Hub repo id.")
 ]
-Model = Annotated[str, typer.Argument(metavar="MODEL", help="A transformers folder.")]
+ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help="A transformers folder.")]
 
 
 def _execute(
@@ -94,7 +94,7 @@ def _launched(context: typer.Context) -> dict[str, bool]:
 @taking(PortOptions.__optional_keys__)
 def convert(
     context: typer.Context,
-    source: Source,
+    source: SourceArgument,
     output: Annotated[str | None, typer.Argument(metavar="OUTPUT", help="The folder to write.")] = None,
     **flags: Any,
 ) -> None:
@@ -105,14 +105,14 @@ def convert(
 
 @app.command()
 @taking([*PlanOptions.__optional_keys__, "draft_map"])
-def inspect(source: Source, **flags: Any) -> None:
+def inspect(source: SourceArgument, **flags: Any) -> None:
     """Show the plan and every problem with it. Reads no weights."""
     _execute(porting.inspect, flags | {"source": source}, show.plan)
 
 
 @app.command()
 @taking([*CheckOptions.__optional_keys__, "source"])
-def verify(model: Model, **flags: Any) -> None:
+def verify(model: ModelArgument, **flags: Any) -> None:
     """Check a transformers folder or repo, alone or against its source."""
     _execute(porting.verify, flags | {"model": model}, show.summary)
 
@@ -121,7 +121,7 @@ def verify(model: Model, **flags: Any) -> None:
 @taking([*MergeOptions.__optional_keys__, "safe_serialization"])
 def merge(
     context: typer.Context,
-    source: Source,
+    source: SourceArgument,
     output: Annotated[str, typer.Argument(metavar="OUTPUT", help="A folder, or a .pt, .pth or .bin file.")],
     **flags: Any,
 ) -> None:
@@ -132,7 +132,9 @@ def merge(
 
 @app.command()
 @taking(PushOptions.__optional_keys__)
-def push(model: Model, repo: Annotated[str, typer.Argument(metavar="REPO", help="owner/name")], **flags: Any) -> None:
+def push(
+    model: ModelArgument, repo: Annotated[str, typer.Argument(metavar="REPO", help="owner/name")], **flags: Any
+) -> None:
     """Push a finished folder to the Hub."""
     _execute(porting.push, flags | {"model": model, "repo": repo}, lambda report: show.pushed(report, repo))
 
@@ -141,9 +143,9 @@ def push(model: Model, repo: Annotated[str, typer.Argument(metavar="REPO", help=
 def formats(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
     """List what can be read, and the maps."""
     from porting.maps import installed
-    from porting.sources import all_sources
+    from porting.sources import all_formats
 
-    lists = {"Sources": {s.name: s.about for s in all_sources()}, "Maps": {d.name: d.about for d in installed()}}
+    lists = {"Sources": {s.name: s.about for s in all_formats()}, "Maps": {d.name: d.about for d in installed()}}
     if as_json:
         print(json.dumps({title.lower(): entries for title, entries in lists.items()}, indent=1))
         return

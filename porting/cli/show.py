@@ -9,7 +9,8 @@ from collections.abc import Iterable, Iterator
 from typing import TextIO
 
 from porting.errors import some
-from porting.report import Check, Report
+from porting.findings import Check
+from porting.report import Report
 
 Line = tuple[str, str]
 MARKS = {"passed": "ok", "failed": "FAILED", "skipped": "skipped"}

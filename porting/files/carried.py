@@ -6,7 +6,7 @@ from pathlib import PurePosixPath
 
 from porting.errors import BadInput, reading
 from porting.model_files import LICENCE
-from porting.sources.base import Saved
+from porting.sources.base import RawCheckpoint
 from porting.storage import File, Folder, first_with
 
 MODULES = "modules.json"
@@ -52,16 +52,16 @@ def _same_bytes(first: File, second: File) -> bool:
     return first.size == second.size and list(first.pieces()) == list(second.pieces())
 
 
-def carried_files(inputs: Mapping[str, Saved], drop: Sequence[str]) -> dict[str, File]:
+def carried_files(inputs: Mapping[str, RawCheckpoint], drop: Sequence[str]) -> dict[str, File]:
     """By their names in the output. `inputs` is by role, and each later one changes the earlier ones."""
     carried: dict[str, File] = {}
-    for role, saved in inputs.items():
-        for file in (file for folder in saved.beside for file in _licences(folder)):
+    for role, raw in inputs.items():
+        for file in (file for folder in raw.side_folders for file in _licences(folder)):
             name = PurePosixPath(file.name)
             if not _same_bytes(carried.setdefault(name.name, file), file):
                 carried.setdefault(f"{name.stem}-{role.replace(' ', '-')}{name.suffix}", file)
     if not any(fnmatchcase(MODULES, glob) for glob in drop):
-        for saved in reversed(list(inputs.values())):
-            if folder := first_with(saved.chain, MODULES):
-                return carried | dict(sentence_modules(folder, saved.chain[0]))
+        for raw in reversed(list(inputs.values())):
+            if folder := first_with(raw.chain, MODULES):
+                return carried | dict(sentence_modules(folder, raw.chain[0]))
     return carried

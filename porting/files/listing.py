@@ -6,7 +6,7 @@ from pathlib import Path, PurePath
 
 from porting import limits
 from porting.files.kinds import reason_to_leave
-from porting.report import InputFile
+from porting.findings import InputFile
 from porting.storage import Folder, Location
 
 LISTED_IN_FULL = 50

@@ -14,7 +14,7 @@ from porting.errors import BadInput, some
 from porting.files.kinds import STEP_FOLDER, may_hold_weights
 from porting.files.likeness import Likeness, likeness
 from porting.sources import read_source
-from porting.sources.base import NUMBER, Saved, Tensors
+from porting.sources.base import NUMBER, RawCheckpoint, Tensors
 from porting.sources.state import weights_in
 from porting.storage import Folder, Location
 
@@ -40,8 +40,8 @@ def _weights_in(folder: Folder, name: str) -> Tensors:
     return tensors if any(map(OF_A_MODEL.search, tensors)) else {}
 
 
-def _written(saved: Saved) -> float:
-    return max(file.modified for file in saved.files)
+def _written(raw: RawCheckpoint) -> float:
+    return max(file.modified for file in raw.files)
 
 
 @dataclass
@@ -58,14 +58,14 @@ class _Judge:
         return any(fnmatchcase(name, glob) for glob in self.drop)
 
     def _reason_by_name(self, folder: Folder, name: str) -> str | None:
-        saved, dialect = self.checkpoint.saved, self.checkpoint.dialect
+        raw, dialect = self.checkpoint.raw, self.checkpoint.dialect
         if self.is_dropped(name):
             return "--drop"
-        if name in saved.other_files:
-            return saved.other_files[name]
+        if name in raw.other_files:
+            return raw.other_files[name]
         if dialect and name in dialect.leaves_behind:
             return dialect.leaves_behind[name]
-        if self.step_is_chosen and folder is not saved.chain[0]:
+        if self.step_is_chosen and folder is not raw.chain[0]:
             return "not of the step that --tag chose"
         if WHOLE_MODEL.fullmatch(name) and self.is_adapter:
             return "a whole model, where --lora takes the adapter"
@@ -94,13 +94,13 @@ class _Judge:
             )
         elif reason := self._reason_by_content(folder, names):
             self.verdicts.left_behind |= {folder.path / name: reason for name in names}
-        elif folder is not (step := self.checkpoint.saved.chain[0]):
+        elif folder is not (step := self.checkpoint.raw.chain[0]):
             self.verdicts.problems.append(
                 f"{folder}: {some(names, 3)} is no older than the step {step.name}, and holds other weights. "
                 f"Port the step with --tag {step.name}, or give that file as the source."
             )
         else:
-            own = some((file.name for file in self.checkpoint.saved.files), 2)
+            own = some((file.name for file in self.checkpoint.raw.files), 2)
             self.verdicts.problems.append(
                 f"{folder}: besides {own}, it holds other weights in {some(names, 3)}. If those are the model, give "
                 f"their file as the source. If they are no part of it, leave them behind with --drop '{glob}'."
@@ -122,13 +122,13 @@ class _Judge:
         found = {likeness(self.checkpoint.tensors, tensors) for tensors in held}
         if Likeness.SAME in found and Likeness.DIFFERENT not in found:
             return "a copy of the model, by a sample of each tensor"
-        saved = self.checkpoint.saved
-        is_above_step = folder is not saved.chain[0] and not folder.is_release
-        if is_above_step and all(file.modified < _written(saved) for file in folder.unrecorded().files(names)):
+        raw = self.checkpoint.raw
+        is_above_step = folder is not raw.chain[0] and not folder.is_release
+        if is_above_step and all(file.modified < _written(raw) for file in folder.unrecorded().files(names)):
             return "weights from before the step that the run marks as its latest"
         return None
 
-    def _last_step(self, folder: Folder) -> tuple[re.Match[str], Saved] | None:
+    def _last_step(self, folder: Folder) -> tuple[re.Match[str], RawCheckpoint] | None:
         for step in sorted(folder.folders_like(STEP_FOLDER), key=lambda step: -int(step[1])):
             try:
                 return step, read_source(Location(folder.unrecorded() / step[0]))
@@ -138,8 +138,8 @@ class _Judge:
 
     def judge_later_steps(self) -> None:
         """The weights at the top of a run may be the export of an earlier run, which was then resumed."""
-        saved = self.checkpoint.saved
-        folder = saved.chain[0]
+        raw = self.checkpoint.raw
+        folder = raw.chain[0]
         if not folder.folders_like(STEP_FOLDER):
             return
         exported = None
@@ -148,13 +148,13 @@ class _Judge:
         if (folder.is_release and not isinstance(exported, int)) or not (last := self._last_step(folder)):
             return
         step, later = last
-        is_older = exported < int(step[1]) if isinstance(exported, int) else _written(saved) < _written(later)
+        is_older = exported < int(step[1]) if isinstance(exported, int) else _written(raw) < _written(later)
         if not is_older or any(file.path in self.used for file in later.files):
             return
         if not self.reads_values or likeness(self.checkpoint.tensors, later.ranks[0].tensors) is Likeness.SAME:
             return
         self.verdicts.problems.append(
-            f"{folder}: {saved.files[0].name} is older than the run's last step, {step[0]}, and differs from it. "
+            f"{folder}: {raw.files[0].name} is older than the run's last step, {step[0]}, and differs from it. "
             f"Port that step with --tag {step[0]}, or give the file itself as the source."
         )
 
@@ -170,8 +170,8 @@ def judge_other_weights(
 ) -> Verdicts:
     """Looks in the checkpoint's own folder, and in those of its run above it."""
     judge = _Judge(checkpoint, used, drop, is_adapter, step_is_chosen, reads_values)
-    for folder in checkpoint.saved.chain:
+    for folder in checkpoint.raw.chain:
         judge.judge_folder(folder)
-    if len(checkpoint.saved.chain) == 1:
+    if len(checkpoint.raw.chain) == 1:
         judge.judge_later_steps()
     return judge.verdicts

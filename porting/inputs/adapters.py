@@ -14,7 +14,7 @@ from porting.inputs.opened import Inputs
 from porting.overlays.lora import Adapter, holds_adapter, separate
 from porting.overlays.lora_settings import refuse_other_methods, unknown_adapter_settings
 from porting.sources import read_source
-from porting.sources.base import Saved, Tensors
+from porting.sources.base import RawCheckpoint, Tensors
 from porting.storage import Location, first_with
 from porting.tensors import equal, same_but_for_rounding
 
@@ -29,9 +29,9 @@ def is_projector(checkpoint: Checkpoint) -> bool:
     )
 
 
-def _settings(saved: Saved) -> dict[str, Any] | None:
+def _settings(raw: RawCheckpoint) -> dict[str, Any] | None:
     for name in ("adapter_config.json", "lora_train_meta.json"):
-        if folder := first_with(saved.beside, name):
+        if folder := first_with(raw.side_folders, name):
             return folder.settings(name)
     return None
 
@@ -47,7 +47,7 @@ def without_own_adapter(inputs: Inputs, checkpoint: Checkpoint) -> Checkpoint:
     """A training checkpoint of a PEFT model holds the base and the adapter together."""
     is_adapter, tensors = holds_adapter(checkpoint.tensors), checkpoint.tensors
     if is_adapter:
-        tensors, inputs.own_adapter = separate(checkpoint.label, tensors, _settings(checkpoint.saved))
+        tensors, inputs.own_adapter = separate(checkpoint.label, tensors, _settings(checkpoint.raw))
     if is_projector(checkpoint) or (inputs.own_adapter and not set(inputs.own_adapter.names()) <= set(tensors)):
         raise BadInput(
             f"{checkpoint.label}: this is {'a LoRA adapter' if is_adapter else 'a projector'} without its base model. "
@@ -59,10 +59,10 @@ def without_own_adapter(inputs: Inputs, checkpoint: Checkpoint) -> Checkpoint:
     return replace(checkpoint, tensors=tensors).recognised()
 
 
-def _trained_beside(inputs: Inputs, saved: Saved) -> Tensors:
+def _trained_beside(inputs: Inputs, raw: RawCheckpoint) -> Tensors:
     tensors: Tensors = {}
     for name in TRAINED_WHOLE:
-        folder = first_with(saved.beside, name)
+        folder = first_with(raw.side_folders, name)
         if folder and not any(fnmatchcase(name, glob) for glob in inputs.options.drop):
             tensors |= read_source(Location(folder, name)).ranks[0].tensors
     return tensors
@@ -70,7 +70,7 @@ def _trained_beside(inputs: Inputs, saved: Saved) -> Tensors:
 
 def _require_same_base(inputs: Inputs, run: Checkpoint) -> None:
     """A training run may hold its frozen base. That is left out only if it is the source."""
-    frozen = {name: tensor for name, tensor in run.tensors.items() if name in run.saved.frozen}
+    frozen = {name: tensor for name, tensor in run.tensors.items() if name in run.raw.frozen}
     copies, base = separate(run.label, frozen, None)[0], inputs.base.tensors
     if not (copies and inputs.reads_values):
         return
@@ -114,9 +114,9 @@ def _note_other_base(inputs: Inputs, settings: dict[str, Any]) -> None:
 
 
 def given_adapter(inputs: Inputs, checkpoint: Checkpoint) -> Adapter:
-    saved = checkpoint.saved
-    trained = {name: tensor for name, tensor in checkpoint.tensors.items() if name not in saved.frozen}
-    whole, adapter = separate(checkpoint.label, trained | _trained_beside(inputs, saved), _settings(saved))
+    raw = checkpoint.raw
+    trained = {name: tensor for name, tensor in checkpoint.tensors.items() if name not in raw.frozen}
+    whole, adapter = separate(checkpoint.label, trained | _trained_beside(inputs, raw), _settings(raw))
     adapter.replacements = whole | adapter.replacements
     _check_settings(inputs, adapter)
     if not (adapter.parts or is_projector(checkpoint)):

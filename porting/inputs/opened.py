@@ -8,14 +8,14 @@ from pathlib import PurePath
 
 from porting.checkpoint import Checkpoint, Given, join_ranks
 from porting.files import inventory
+from porting.findings import Input, InputFile
 from porting.inputs.locating import inside, locate
 from porting.integrity import refuse_doubles, refuse_unfilled_ends
 from porting.options import Options, PathLike
 from porting.overlays.lora import Adapter
 from porting.overlays.tower import Tower
-from porting.report import Input, InputFile
 from porting.sources import read_source
-from porting.sources.base import Saved
+from porting.sources.base import RawCheckpoint
 from porting.storage import File, Folder, Location
 from porting.storage.file import REMOTE_THREADS
 from porting.unknown_settings import UnknownSettings
@@ -33,7 +33,7 @@ class Inputs:
     tower: Tower | None = None
     tokenizer: Location | None = None
     config_folder: Folder | None = None
-    beside: list[Folder] = field(default_factory=list)
+    side_folders: list[Folder] = field(default_factory=list)
     """Where a tokenizer or a generation config may lie, the most specific first."""
     locations: dict[str, Location] = field(default_factory=dict)
     """By role, as are the checkpoints."""
@@ -48,12 +48,12 @@ class Inputs:
     notes: list[str] = field(default_factory=list)
 
     @property
-    def saved(self) -> list[Saved]:
-        return [checkpoint.saved for checkpoint in self.checkpoints.values()]
+    def raw(self) -> list[RawCheckpoint]:
+        return [checkpoint.raw for checkpoint in self.checkpoints.values()]
 
     @property
     def described(self) -> list[Input]:
-        formats = {role: checkpoint.saved.description for role, checkpoint in self.checkpoints.items()}
+        formats = {role: checkpoint.raw.description for role, checkpoint in self.checkpoints.items()}
         return [
             Input(role, location.label, formats.get(role, ""), location.repo, location.revision)
             for role, location in self.locations.items()
@@ -62,7 +62,7 @@ class Inputs:
     @property
     def threads(self) -> int:
         """A thread that reads from a bucket mostly waits."""
-        is_remote = any(file.is_remote for saved in self.saved for file in saved.files[:1])
+        is_remote = any(file.is_remote for raw in self.raw for file in raw.files[:1])
         return max(self.options.threads, REMOTE_THREADS) if is_remote else self.options.threads
 
     @property
@@ -92,7 +92,7 @@ class Inputs:
 
     def read(self, role: str, given: Given, tag: str | None = None) -> Checkpoint:
         location, config = self.locations[role], self.locations.get("config")
-        saved = read_source(
+        raw = read_source(
             location,
             tag,
             given.config,
@@ -101,8 +101,8 @@ class Inputs:
             config_folder=config.folder if config else None,
         )
         if self.reads_values:
-            refuse_doubles(saved.shares)
+            refuse_doubles(raw.shares)
             if role != "delta":  # what was not trained has a delta of zeros
-                refuse_unfilled_ends(tensor for rank in saved.ranks for tensor in rank.tensors.values())
-        self.checkpoints[role] = join_ranks(str(location), saved, given)
+                refuse_unfilled_ends(tensor for rank in raw.ranks for tensor in rank.tensors.values())
+        self.checkpoints[role] = join_ranks(str(location), raw, given)
         return self.checkpoints[role]

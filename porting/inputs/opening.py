@@ -30,7 +30,7 @@ def open_inputs(source: PathLike, options: Options, names_stay: bool = False, re
     # --tag names a step of the run that was trained, and under --lora that run is the adapter.
     tagged = "lora" if options.lora and not _has_steps(location, options.tag) else "source"
     inputs.base = inputs.read("source", given, options.tag if tagged == "source" else None)
-    inputs.config_folder = inputs.config_folder or first_with(inputs.base.saved.beside, "config.json")
+    inputs.config_folder = inputs.config_folder or first_with(inputs.base.raw.side_folders, "config.json")
     if not names_stay:
         inputs.base = without_own_adapter(inputs, inputs.base)
     if options.delta:
@@ -44,10 +44,12 @@ def open_inputs(source: PathLike, options: Options, names_stay: bool = False, re
         inputs.locate("lora", options.lora)
         lora = inputs.read("lora", Given(drop=options.drop), options.tag if tagged == "lora" else None)
         inputs.adapters.append(given_adapter(inputs, lora))
-    inputs.beside = [folder for held in reversed(inputs.saved) for folder in held.beside] + inputs.beside
+    inputs.side_folders = [
+        folder for held in reversed(inputs.raw) for folder in held.side_folders
+    ] + inputs.side_folders
     if not names_stay:
         inputs.tower = _tower(inputs, config)
-        inputs.carried = carried_files({role: held.saved for role, held in inputs.checkpoints.items()}, options.drop)
+        inputs.carried = carried_files({role: held.raw for role, held in inputs.checkpoints.items()}, options.drop)
     if options.tokenizer:
         inputs.tokenizer = inputs.locate("tokenizer", options.tokenizer)
     inputs.other_paths += [
@@ -67,7 +69,7 @@ def _account_for_settings(inputs: Inputs, names_stay: bool) -> None:
     for checkpoint in inputs.checkpoints.values():
         recorded |= {*(checkpoint.config or ()), *(checkpoint.recorded or ()), *(checkpoint.given.config or ())}
         dialect = checkpoint.dialect
-        if dialect and not (names_stay and len(checkpoint.saved.ranks) == 1):
+        if dialect and not (names_stay and len(checkpoint.raw.ranks) == 1):
             topic = LAYOUT_WORDS if names_stay else ARITHMETIC_WORDS
             unknown = dialect.unknown_settings(checkpoint.settings_for(dialect) or {}, topic)
             inputs.settings.account_for(checkpoint.label, unknown, inputs.options)
@@ -98,8 +100,8 @@ def _account_for_other_weights(inputs: Inputs, tagged: str | None) -> list[str]:
 
 
 def _refuse_idle_drops(inputs: Inputs, other_tensors: list[str]) -> None:
-    names = [name for held in inputs.saved for rank in held.ranks for name in (*rank.tensors, *held.hollow)]
-    names += [found[0] for held in inputs.saved for folder in held.beside for found in folder.files_like(".*")]
+    names = [name for held in inputs.raw for rank in held.ranks for name in (*rank.tensors, *held.unsaved)]
+    names += [found[0] for held in inputs.raw for folder in held.side_folders for found in folder.files_like(".*")]
     names += other_tensors
     if idle := [glob for glob in inputs.options.drop if not any(fnmatchcase(name, glob) for name in names)]:
         raise BadInput(f"--drop {idle[0]} matches no tensor and no file. Globs match whole names, as in 'v_head.*'.")
@@ -113,7 +115,7 @@ def _given_config(inputs: Inputs) -> dict[str, Any] | None:
     if name is None:
         raise BadInput(f"--config {found}: there is no config.json here. Give the file itself.")
     if name == "config.json":  # a model's own folder, whose tokenizer serves if the source has none
-        inputs.config_folder, inputs.beside = found.folder, [found.folder]
+        inputs.config_folder, inputs.side_folders = found.folder, [found.folder]
     return found.folder.settings(name)
 
 

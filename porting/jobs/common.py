@@ -7,16 +7,17 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from porting.errors import BadInput, CheckFailed, EnvironmentFailure
+from porting.findings import Check
 from porting.inputs import Inputs
 from porting.integrity import Audit
 from porting.options import PathLike
-from porting.report import Check, Report
+from porting.report import Report
 from porting.storage.buckets import URL
 from porting.tensors import LazyTensor, single_threaded
 from porting.writer.output import Protected
+from porting.writer.processes import ProcessGroup
 from porting.writer.shards import lay_out, write_shard
 from porting.writer.staging import Staging
-from porting.writer.team import Team
 
 SCANNED = Check("values", "passed", "no NaN or infinity in any tensor")
 
@@ -31,13 +32,15 @@ def protected(inputs: Inputs) -> Protected:
     return Protected(inputs.given_paths, [*inputs.used_files, *inputs.other_paths])
 
 
-def write_weights(tensors: Mapping[str, LazyTensor], staging: Staging, inputs: Inputs, team: Team, audit: Audit) -> int:
+def write_weights(
+    tensors: Mapping[str, LazyTensor], staging: Staging, inputs: Inputs, processes: ProcessGroup, audit: Audit
+) -> int:
     """Returns the number of shards that an earlier run had finished."""
     options = inputs.options
     shards, index = lay_out(tensors, options.shard_bytes)
     digests = [shard.digest for shard in shards]
-    to_do = [shard.name for shard in staging.prepare(shards, options.verify)] if team.rank == 0 else []
-    to_do, agreed = team.share((to_do, digests))
+    to_do = [shard.name for shard in staging.prepare(shards, options.verify)] if processes.rank == 0 else []
+    to_do, agreed = processes.share((to_do, digests))
     if agreed != digests:
         raise EnvironmentFailure(
             "The processes see different files or options. Give all the same paths on a shared filesystem."
@@ -45,17 +48,17 @@ def write_weights(tensors: Mapping[str, LazyTensor], staging: Staging, inputs: I
     unfinished = [shard for shard in shards if shard.name in set(to_do)]
 
     def write_own(advance: Callable[[int], None]) -> None:
-        for shard in unfinished[team.rank :: team.size]:
+        for shard in unfinished[processes.rank :: processes.size]:
             crc = write_shard(shard, staging.folder, inputs.threads, options.verify, advance)
             staging.finish(shard, options.verify, crc)
-        if team.rank:
+        if processes.rank:
             staging.wait_for_disk()
 
     total = sum(shard.size - len(shard.header) for shard in unfinished)
     with single_threaded():
-        team.work(write_own, lambda done: options.tell("Writing", done, total))
-    progress_of_others = team.gather(audit.progress())[1:]
-    if team.rank == 0:
+        processes.work(write_own, lambda done: options.tell("Writing", done, total))
+    progress_of_others = processes.gather(audit.progress())[1:]
+    if processes.rank == 0:
         for progress in progress_of_others:
             audit.add_progress(progress)
         staging.add_files(index)

@@ -6,7 +6,7 @@ from porting.errors import BadInput
 from porting.inputs import open_inputs
 from porting.options import Options, PathLike
 from porting.plan import Planner
-from porting.plan.draft import draft_map
+from porting.plan.map_draft import draft_map
 from porting.report import Report
 
 

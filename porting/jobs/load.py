@@ -6,16 +6,16 @@ from typing import Any
 
 import torch
 
-from porting.checks.bench import Bench
+from porting.checks.evaluator import Evaluator
 from porting.checks.evidence import settle
 from porting.inputs import Inputs, open_inputs
 from porting.integrity import Audit
 from porting.jobs.port import config_of
 from porting.jobs.source_check import SourceCheck
+from porting.modeling.config import build_config
+from porting.modeling.loading import load_from_tensors
 from porting.options import Options, PathLike
 from porting.plan import Plan, Planner
-from porting.target.config import build_config
-from porting.target.loading import load_from_tensors
 from porting.tensors import LazyTensor, blocks, raw_bytes
 from porting.writer.shards import BlockReader
 
@@ -57,8 +57,8 @@ class StateDict(Mapping[str, torch.Tensor]):
 
 
 def _settled(inputs: Inputs) -> Plan:
-    with Bench.open(inputs) as bench:
-        return settle(Planner(inputs), bench)
+    with Evaluator.open(inputs) as evaluator:
+        return settle(Planner(inputs), evaluator)
 
 
 def _stored(plan: Plan) -> dict[str, LazyTensor]:

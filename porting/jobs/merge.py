@@ -9,6 +9,7 @@ import torch
 
 from porting.checkpoint import Checkpoint
 from porting.errors import BadInput, some
+from porting.findings import TensorEntry
 from porting.inputs import Inputs, open_inputs
 from porting.jobs.common import SCANNED, output_path, protected, write_weights
 from porting.jobs.source_check import SourceCheck
@@ -16,13 +17,13 @@ from porting.model_files import WEIGHTS
 from porting.options import Options, PathLike
 from porting.overlays.delta import apply_delta, speaks_like
 from porting.overlays.lora import Adapter, apply_adapter
-from porting.report import Report, Tensor
+from porting.report import Report
 from porting.rules.names import folded
 from porting.storage import LocalFolder
 from porting.tensors import LazyTensor, dtype_name, equal
 from porting.writer.output import Output
+from porting.writer.processes import ProcessGroup, process_group
 from porting.writer.staging import Staging
-from porting.writer.team import Team, team_for
 from porting.writer.torch_file import write_torch
 
 TORCH_SUFFIXES = (".pt", ".pth", ".bin")
@@ -34,11 +35,11 @@ def _overlaid(inputs: Inputs) -> Checkpoint:
         raise BadInput(*problems)
     checkpoint = inputs.base
     if inputs.options.exclude_frozen_parameters:
-        frozen = dict.fromkeys(sorted(checkpoint.saved.frozen), "frozen")
+        frozen = dict.fromkeys(sorted(checkpoint.raw.frozen), "frozen")
         kept = {name: tensor for name, tensor in checkpoint.tensors.items() if name not in frozen}
         checkpoint = replace(checkpoint, tensors=kept, dropped=checkpoint.dropped | frozen)
-    if hollow := [name for name in checkpoint.saved.hollow if name not in checkpoint.dropped]:
-        raise BadInput(f"{checkpoint.label}: it saved no values for {some(hollow)}. If they are tied, use --drop.")
+    if unsaved := [name for name in checkpoint.raw.unsaved if name not in checkpoint.dropped]:
+        raise BadInput(f"{checkpoint.label}: it saved no values for {some(unsaved)}. If they are tied, use --drop.")
     if inputs.delta:
         if not speaks_like(checkpoint, inputs.delta):
             raise BadInput(OTHER_NAMES)
@@ -85,7 +86,7 @@ def _stored(checkpoint: Checkpoint, options: Options, report: Report) -> dict[st
         dtype = getattr(torch, options.dtype) if options.dtype else checkpoint.round_to.get(name, tensor.dtype)
         stored = tensors[options.prefix + name] = tensor.cast(dtype) if tensor.dtype.is_floating_point else tensor
         origin = checkpoint.origin_of(name)
-        report.tensors[options.prefix + name] = Tensor(list(stored.shape), dtype_name(stored.dtype), origin)
+        report.tensors[options.prefix + name] = TensorEntry(list(stored.shape), dtype_name(stored.dtype), origin)
         report.parameters, report.bytes = report.parameters + stored.numel, report.bytes + stored.nbytes
     if not tensors:
         raise BadInput(f"{checkpoint.label}: no tensor is left to write.")
@@ -98,7 +99,7 @@ def _weight_files(folder: Path) -> list[str]:
 
 
 def merge(source: PathLike, output: PathLike, options: Options) -> Report:
-    team, inputs = team_for(options.launched), open_inputs(source, options, names_stay=True)
+    processes, inputs = process_group(options.launched), open_inputs(source, options, names_stay=True)
     checkpoint = _overlaid(inputs)
     if unknown := options.set.keys() - (checkpoint.dialect.table if checkpoint.dialect else {}):
         raise BadInput(f"--set {min(unknown)}: joining this source uses no such fact.")
@@ -110,21 +111,21 @@ def merge(source: PathLike, output: PathLike, options: Options) -> Report:
         Output(output_path(output), options.overwrite, _weight_files, Path(output).suffix in TORCH_SUFFIXES)
     )
     with ExitStack() as stack:
-        if team.rank == 0:
+        if processes.rank == 0:
             stack.enter_context(staging.locked(protected(inputs)))
-        source_check = stack.enter_context(SourceCheck.watching(inputs, tensors.values(), team.rank == 0))
+        source_check = stack.enter_context(SourceCheck.watching(inputs, tensors.values(), processes.rank == 0))
         if not staging.output.is_file:
-            report.resumed_shards = write_weights(tensors, staging, inputs, team, source_check.audit)
-        elif team.rank == 0:
-            nesting = {} if options.prefix else checkpoint.saved.nesting
+            report.resumed_shards = write_weights(tensors, staging, inputs, processes, source_check.audit)
+        elif processes.rank == 0:
+            nesting = {} if options.prefix else checkpoint.raw.nesting
             nested = {nesting.get(name, (name,)): tensor for name, tensor in tensors.items()}
             staging.prepare([], options.verify, report.bytes)
             write = partial(write_torch, staging.folder / staging.output.path.name, nested, options.verify)
-            Team().work(write, lambda done: options.tell("Writing", done, report.bytes))
-        if team.rank == 0:
+            ProcessGroup().work(write, lambda done: options.tell("Writing", done, report.bytes))
+        if processes.rank == 0:
             source_result = source_check.result()
             if options.verify:
                 report.checks = [*source_result, SCANNED]
             staging.publish()
-    team.part()
+    processes.part()
     return report

@@ -30,9 +30,9 @@ def _is_in(folder: Folder, name: str) -> bool:
 def _weight_files(folder: Folder) -> list[str]:
     request = Request(folder, None, [])
     is_finished = "config.json" in folder and written_by(request) in ("pt", "safetensors")
-    if not (is_finished and (saved := read_weights(request))):
+    if not (is_finished and (raw := read_weights(request))):
         raise BadInput(f"{folder} is no finished model, with config.json and safetensors. Convert it first.")
-    return [str(entry_file(request)), *(str(file.path.relative_to(folder.path)) for file in saved.files)]
+    return [str(entry_file(request)), *(str(file.path.relative_to(folder.path)) for file in raw.files)]
 
 
 def model_files(folder: Folder, report: Report) -> list[str]:

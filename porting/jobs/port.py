@@ -5,11 +5,12 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from porting.checks.bench import Bench
+from porting.checks.evaluator import Evaluator
 from porting.checks.evidence import settle
 from porting.checks.folder import check_folder
 from porting.checks.plot import check_can_plot, plot
 from porting.errors import BadInput
+from porting.findings import Check
 from porting.hub import card
 from porting.hub.push import Destination, InputRepo, check_can_push
 from porting.inputs import Inputs, open_inputs
@@ -21,11 +22,11 @@ from porting.model_files import CARD
 from porting.options import Options, PathLike
 from porting.plan import Plan, Planner
 from porting.publishable import publishable
-from porting.report import FILE_NAME, Check, Report
+from porting.report import FILE_NAME, Report
 from porting.storage import LocalFolder
 from porting.tensors import dtype_name
+from porting.writer.processes import process_group
 from porting.writer.staging import Staging
-from porting.writer.team import team_for
 
 
 def config_of(plan: Plan) -> dict[str, Any]:
@@ -52,8 +53,8 @@ def _stated(inputs: Inputs) -> dict[str, str]:
         (n for n in named if card.REPO_NAME.fullmatch(n) and n.endswith(f"/{source.label}")), None
     )
     is_tuned = bool(inputs.delta or inputs.adapters)
-    licence = card.licence_of(folder for saved in inputs.saved for folder in saved.beside)
-    return licence | card.lineage_of(base, is_tuned, inputs.base.saved.chain[0])
+    licence = card.licence_of(folder for raw in inputs.raw for folder in raw.side_folders)
+    return licence | card.lineage_of(base, is_tuned, inputs.base.raw.chain[0])
 
 
 def _card(report: Report, plan: Plan, stated: dict[str, str], output: Path, repo: str | None) -> str:
@@ -84,36 +85,36 @@ def _open_destination(inputs: Inputs) -> Destination | None:
 
 def port(source: PathLike, output: PathLike | None, options: Options) -> Report:
     _check_usage(output, options)
-    path, team = None if output is None else output_path(output), team_for(options.launched)
-    if options.push_to_hub and team.rank == 0:
+    path, processes = None if output is None else output_path(output), process_group(options.launched)
+    if options.push_to_hub and processes.rank == 0:
         check_can_push(options.push_to_hub)
     inputs = open_inputs(source, options)
     planner = Planner(inputs)
 
     # The lock is held until the push ends, so that no other run can put its weights under this one's name.
     with ExitStack() as stack:
-        bench = stack.enter_context(Bench.open(inputs)) if options.verify else None
+        evaluator = stack.enter_context(Evaluator.open(inputs)) if options.verify else None
         options.tell("Planning")
-        if team.rank == 0:
+        if processes.rank == 0:
             staging = (
                 lock_output(stack, path, inputs)
                 if path
                 else lock_upload_folder(stack, str(options.push_to_hub), inputs)
             )
-        plan = settle(planner, bench)
+        plan = settle(planner, evaluator)
         report = plan.describe(Report(inputs=inputs.described))
         destination = None
-        if team.rank == 0:
+        if processes.rank == 0:
             staging.output.check(protected(inputs), staging.root)  # planning read the tokenizer too
             destination = _open_destination(inputs)
-            team.share((staging.output, staging.root))
+            processes.share((staging.output, staging.root))
         else:
-            staging = Staging(*team.share(None))
+            staging = Staging(*processes.share(None))
         tensors = {name: planned.stored for name, planned in plan.tensors.items()}
-        source_check = stack.enter_context(SourceCheck.watching(inputs, tensors.values(), team.rank == 0))
-        report.resumed_shards = write_weights(tensors, staging, inputs, team, source_check.audit)
-        if team.rank:
-            team.part()
+        source_check = stack.enter_context(SourceCheck.watching(inputs, tensors.values(), processes.rank == 0))
+        report.resumed_shards = write_weights(tensors, staging, inputs, processes, source_check.audit)
+        if processes.rank:
+            processes.part()
             return report
         path = staging.output.path
         staging.add_files(sparing_licences(plan.carried, path) | _side_files(plan))
@@ -121,8 +122,12 @@ def port(source: PathLike, output: PathLike | None, options: Options) -> Report:
             Check("tensors", "passed", f"{len(tensors)} written, {len(plan.dropped)} left out for a reason")
         ]
         source_result = source_check.result()
-        if bench:
-            report.checks += [*source_result, SCANNED, *check_folder(LocalFolder(staging.folder), planner, plan, bench)]
+        if evaluator:
+            report.checks += [
+                *source_result,
+                SCANNED,
+                *check_folder(LocalFolder(staging.folder), planner, plan, evaluator),
+            ]
         else:
             report.checks.append(Check("logits", "skipped", "not checked, and neither was anything else (--no-verify)"))
         if options.plot and not plot(report.checks, options.plot):
@@ -143,5 +148,5 @@ def port(source: PathLike, output: PathLike | None, options: Options) -> Report:
         if output is None:
             shutil.rmtree(path)
             report.output = None
-    team.part()
+    processes.part()
     return report

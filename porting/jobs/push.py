@@ -5,11 +5,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from porting.errors import BadInput, CheckFailed, EnvironmentFailure, PortError, some
+from porting.findings import Check
 from porting.hub.push import Destination, InputRepo, check_can_push
 from porting.jobs.outgoing import model_files, outgoing
 from porting.model_files import CARD, LICENCE, digest_of_file
 from porting.options import Options, PathLike
-from porting.report import FILE_NAME, Check, Report
+from porting.report import FILE_NAME, Report
 from porting.storage import Folder, LocalFolder
 from porting.writer.staging import SUFFIX
 

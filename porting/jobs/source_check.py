@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 from porting.errors import CheckFailed, Damaged
+from porting.findings import Check
 from porting.inputs import Inputs
 from porting.integrity import Audit
-from porting.report import Check
 from porting.sources.base import counted
 from porting.tensors import LazyTensor, single_threaded
 
@@ -18,7 +18,7 @@ class SourceCheck:
     def __init__(self, inputs: Inputs) -> None:
         options = inputs.options
         self.audit = Audit(options.verify, inputs.threads)
-        self._checksums = [check for saved in inputs.saved for check in saved.checksums] if options.verify else []
+        self._checksums = [check for raw in inputs.raw for check in raw.checksums] if options.verify else []
         self._running: Iterator[None] | None = None
 
     @classmethod

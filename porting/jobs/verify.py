@@ -2,17 +2,18 @@
 
 from dataclasses import replace
 
-from porting.checks.bench import Bench
+from porting.checks.evaluator import Evaluator
 from porting.checks.evidence import settle
 from porting.checks.folder import check_folder
 from porting.checks.plot import check_can_plot, plot
 from porting.errors import BadInput, CheckFailed
+from porting.findings import Check
 from porting.inputs import open_inputs
 from porting.jobs.common import SCANNED, raise_if_failed
 from porting.jobs.source_check import SourceCheck
 from porting.options import Options, PathLike
 from porting.plan import Plan, Planner
-from porting.report import Check, Report
+from porting.report import Report
 from porting.tensors import LazyTensor, blocks
 from porting.writer.shards import BlockReader
 
@@ -57,7 +58,7 @@ def verify(model: PathLike, source: PathLike | None, options: Options) -> Report
     )
     planner = Planner(own)
     plan = found = planner.plan()
-    if plan.checkpoint.dialect or plan.checkpoint.saved.framework != "plain" or not plan.target:
+    if plan.checkpoint.dialect or plan.checkpoint.raw.framework != "plain" or not plan.target:
         raise BadInput(
             *plan.problems, f"{model} is no transformers folder. Convert it with `port-model SOURCE OUTPUT`."
         )
@@ -71,16 +72,16 @@ def verify(model: PathLike, source: PathLike | None, options: Options) -> Report
     if source:
         inputs = open_inputs(source, options)
         planner = Planner(inputs)
-    folder = own.base.saved.chain[0]
-    with Bench.open(inputs) as bench:
+    folder = own.base.raw.chain[0]
+    with Evaluator.open(inputs) as evaluator:
         if source:
-            plan = settle(planner, bench)
+            plan = settle(planner, evaluator)
             plan.tokenizer = found.tokenizer and (plan.tokenizer or found.tokenizer)
             with SourceCheck.watching(inputs, _exact(plan)) as source_check:
-                report.checks += check_folder(folder, planner, plan, bench, found)
+                report.checks += check_folder(folder, planner, plan, evaluator, found)
                 source_result = source_check.result()
         else:
-            report.checks += check_folder(folder, planner, plan, bench, found)
+            report.checks += check_folder(folder, planner, plan, evaluator, found)
     report.checks += source_result
     report.inputs = [replace(own.described[0], role="model"), *inputs.described[0 if source else 1 :]]
     if options.plot and not plot(report.checks, options.plot):

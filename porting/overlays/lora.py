@@ -41,7 +41,7 @@ class Adapter:
 
     def fits(self, base: Checkpoint) -> bool:
         """Paddle may have the same names for matrices that lie the other way round."""
-        return base.saved.framework in LIVE_MODULE and set(self.names()) <= set(base.tensors)
+        return base.raw.framework in LIVE_MODULE and set(self.names()) <= set(base.tensors)
 
 
 def _plain_name(name: str) -> str:

@@ -9,7 +9,7 @@ import regex
 from porting.errors import BadInput, some
 from porting.rules.settings import ARITHMETIC_WORDS, unknown_settings, words
 
-Settings = Mapping[str, Any]
+AdapterSettings = Mapping[str, Any]
 KNOWN = words("""
     lora_alpha alpha_pattern rank_pattern use_rslora use_dora lora_bias modules_to_save target_modules exclude_modules
     layers_pattern layers_to_transform ensure_weight_tying megatron_config runtime_config qalora_group_size unsloth_*
@@ -25,7 +25,7 @@ VARIANT_WORDS = ARITHMETIC_WORDS | words("use config lora dora alpha rank layer 
 """peft names a new variant `use_x` or `x_config`."""
 
 
-def refuse_other_methods(label: str, settings: Settings) -> None:
+def refuse_other_methods(label: str, settings: AdapterSettings) -> None:
     odd = {key: settings[key] for key in sorted(OTHER_METHODS) if settings.get(key)}
     if settings.get("peft_type", "LORA") != "LORA":
         odd = {"peft_type": settings["peft_type"]}
@@ -38,7 +38,7 @@ def refuse_other_methods(label: str, settings: Settings) -> None:
         )
 
 
-def unknown_adapter_settings(settings: Settings) -> dict[str, Any]:
+def unknown_adapter_settings(settings: AdapterSettings) -> dict[str, Any]:
     return unknown_settings(settings, KNOWN | OTHER_METHODS, VARIANT_WORDS)
 
 
@@ -49,14 +49,14 @@ def _matches(pattern: str, module: str) -> bool:
         raise ValueError(f"the pattern {pattern!r} cannot be matched") from error
 
 
-def _for_module(settings: Settings, key: str, patterns: str, module: str) -> Any:
+def _for_module(settings: AdapterSettings, key: str, patterns: str, module: str) -> Any:
     for pattern, value in (settings.get(patterns) or {}).items():
         if _matches(rf"(.*\.)?({pattern})", module):
             return value
     return settings.get(key)
 
 
-def scale_of(label: str, settings: Settings, module: str, rank: int) -> float:
+def scale_of(label: str, settings: AdapterSettings, module: str, rank: int) -> float:
     alpha = _for_module(settings, "lora_alpha", "alpha_pattern", module)
     recorded_rank = _for_module(settings, "r", "rank_pattern", module)
     if recorded_rank not in (None, rank):

@@ -9,18 +9,18 @@ import torch
 from porting import maps
 from porting.checkpoint import LIVE_MODULE, without_wrappers
 from porting.errors import BadInput
+from porting.findings import Value
+from porting.modeling import classes
+from porting.modeling.config import ROPE_KEYS, as_json, build_config, known_keys, overridden, unknown_key
+from porting.modeling.meta_model import MetaModel
 from porting.options import Options
 from porting.plan.naming import best_prefix
 from porting.plan.result import Plan
 from porting.publishable import publishable
-from porting.report import Value
 from porting.rope import reconciled
 from porting.rules import Facts, Unsupported
 from porting.rules.settings import FACTOR_WORDS, POSITION_WORDS, unknown_settings
 from porting.storage import Folder
-from porting.target import classes
-from porting.target.config import ROPE_KEYS, as_json, build_config, known_keys, overridden, unknown_key
-from porting.target.model import Target
 
 TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
@@ -82,10 +82,10 @@ def configure_native(plan: Plan, options: Options, code_folder: Folder | None, o
     checkpoint = plan.checkpoint
     given = checkpoint.given
     values = reconciled(given.config or checkpoint.config or {}, given.set)
-    if checkpoint.saved.framework not in LIVE_MODULE:
+    if checkpoint.raw.framework not in LIVE_MODULE:
         _build_for_listing(plan, given.config, options)
         raise BadInput(
-            f"{checkpoint.label}: no map fits this model, and {checkpoint.saved.description} files need one. "
+            f"{checkpoint.label}: no map fits this model, and {checkpoint.raw.description} files need one. "
             "Write one (docs/maps.md), or keep its own names with `port-model merge`."
         )
     if not values:
@@ -109,7 +109,7 @@ def configure_native(plan: Plan, options: Options, code_folder: Folder | None, o
 
 
 def _build_for_listing(plan: Plan, config: dict[str, Any] | None, options: Options) -> None:
-    if config and not plan.checkpoint.saved.took_config:
+    if config and not plan.checkpoint.raw.took_config:
         plan.architecture = _architecture(plan, config, options, None)
         _build(plan, config, {}, options)
 
@@ -146,7 +146,7 @@ def _architecture(
     names = [without_wrappers(name) for name in plan.checkpoint.tensors]
 
     def misfit(candidate: classes.Architecture) -> int:
-        target = Target.build(candidate.model_class, build_config(candidate.model_class.config_class, values))
+        target = MetaModel.build(candidate.model_class, build_config(candidate.model_class.config_class, values))
         return len(names) + len(target.disk) - len(target.ties) - 2 * best_prefix(names, target)[1]
 
     best = min(candidates, key=misfit)
@@ -169,4 +169,4 @@ def _build(plan: Plan, values: dict[str, Any], stated: Mapping[str, Value], opti
                 f"{plan.architecture.name} ignores {key} beside its config's other keys. Set rope_parameters."
             )
     plan.config = as_json(config) | ({"auto_map": dict(plan.architecture.auto_map)} if plan.architecture.code else {})
-    plan.target = Target.build(model_class, config, getattr(torch, options.dtype or "float32"))
+    plan.target = MetaModel.build(model_class, config, getattr(torch, options.dtype or "float32"))

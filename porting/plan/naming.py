@@ -7,11 +7,11 @@ import torch
 
 from porting.checkpoint import without_wrappers
 from porting.errors import MALFORMED, BadInput, cause_of, some
+from porting.modeling.meta_model import MetaModel
+from porting.modeling.symbolic import Symbolic
 from porting.plan.result import Plan, Planned
 from porting.rules import Drop, Facts
 from porting.rules.names import compiled, folded
-from porting.target.model import Target
-from porting.target.traced import Traced
 from porting.tensors import LazyTensor
 
 WRAPPER_DEPTH = 5
@@ -24,7 +24,7 @@ def by_layer(tensors: Mapping[str, LazyTensor]) -> list[str]:
     return [f"{line} x{count}" if count > 1 else first[line] for line, count in counts.items()]
 
 
-def best_prefix(names: Collection[str], target: Target) -> tuple[str, int]:
+def best_prefix(names: Collection[str], target: MetaModel) -> tuple[str, int]:
     """The prefix of a wrapper module, such as Lightning's `model.`, and how many names fit without it."""
     expected = {*target.disk, *target.memory}
     inner = target.model.base_model_prefix + "."
@@ -38,26 +38,26 @@ def best_prefix(names: Collection[str], target: Target) -> tuple[str, int]:
     return max(scores.items(), key=lambda item: (item[1], -len(item[0])))
 
 
-def name_native(plan: Plan) -> dict[str, Traced]:
+def name_native(plan: Plan) -> dict[str, Symbolic]:
     assert plan.target
     names = {name: without_wrappers(name) for name in plan.checkpoint.tensors}
     prefix = best_prefix(names.values(), plan.target)[0]
     if prefix:
         plan.notes.append(f"The prefix {prefix!r} was removed from the tensors' names.")
-    named: dict[str, Traced] = {}
+    named: dict[str, Symbolic] = {}
     for name, tensor in plan.checkpoint.tensors.items():
         if not names[name].startswith(prefix) or names[name].removeprefix(prefix) in named:
             plan.unmatched_source[name] = tensor
         else:
-            named[names[name].removeprefix(prefix)] = Traced(tensor, (name,))
-    plan.unprefixed = {name: traced.lazy for name, traced in named.items()}
+            named[names[name].removeprefix(prefix)] = Symbolic(tensor, (name,))
+    plan.unprefixed = {name: symbolic.lazy for name, symbolic in named.items()}
     return named
 
 
-def name_mapped(plan: Plan, facts: Facts) -> dict[str, Traced]:
+def name_mapped(plan: Plan, facts: Facts) -> dict[str, Symbolic]:
     dialect = plan.checkpoint.dialect
     assert dialect
-    named: dict[str, Traced] = {}
+    named: dict[str, Symbolic] = {}
     problems: dict[str, str] = {}
     for name, tensor in plan.checkpoint.tensors.items():
         try:
@@ -69,7 +69,7 @@ def name_mapped(plan: Plan, facts: Facts) -> dict[str, Traced]:
                 for target, part in matched[0].apply(matched[1], tensor, facts).items():
                     if target in named:
                         raise ValueError(f"{named[target].sources[0]} already gives {target}")
-                    named[target] = Traced(part, (name,))
+                    named[target] = Symbolic(part, (name,))
         except BadInput as error:
             problems[str(error)] = str(error)
         except MALFORMED as error:
@@ -78,19 +78,19 @@ def name_mapped(plan: Plan, facts: Facts) -> dict[str, Traced]:
     return named
 
 
-def place(plan: Plan, named: dict[str, Traced], facts: Facts | None, dtype: torch.dtype | None) -> None:
+def place(plan: Plan, named: dict[str, Symbolic], facts: Facts | None, dtype: torch.dtype | None) -> None:
     """Put each tensor under its name on disk, and account for what is left on both sides."""
     target, checkpoint = plan.target, plan.checkpoint
     assert target
-    placed = {name: traced for name, traced in named.items() if name in target.disk}
-    others = {name: traced.lazy for name, traced in named.items() if name not in placed}
+    placed = {name: symbolic for name, symbolic in named.items() if name in target.disk}
+    others = {name: symbolic.lazy for name, symbolic in named.items() if name not in placed}
     loaded = {
         n: t for n, t in target.to_memory(others).items() if n in target.memory and t.shape == target.memory[n].shape
     }
-    for name, traced in target.to_disk(loaded).items():
+    for name, symbolic in target.to_disk(loaded).items():
         if name not in placed:
-            placed[name] = Traced(traced.lazy, tuple(s for used in traced.sources for s in named[used].sources))
-            for used in traced.sources:
+            placed[name] = Symbolic(symbolic.lazy, tuple(s for used in symbolic.sources for s in named[used].sources))
+            for used in symbolic.sources:
                 others.pop(used, None)
     for name in others:
         source = named[name].sources[0]
@@ -112,16 +112,16 @@ def place(plan: Plan, named: dict[str, Traced], facts: Facts | None, dtype: torc
     misfits: dict[str, str] = {}
     for name, expected in target.disk.items():
         if name in placed:
-            traced = placed[name]
-            source = traced.sources[0]
-            stored = checkpoint.round_to.get(source, traced.dtype)
+            symbolic = placed[name]
+            source = symbolic.sources[0]
+            stored = checkpoint.round_to.get(source, symbolic.dtype)
             if dtype and stored.is_floating_point:
                 stored = expected.dtype if expected.dtype.is_floating_point else dtype
-            origin = checkpoint.origin_of(*traced.sources)
-            plan.tensors[name] = Planned(traced.lazy, stored, origin, checkpoint.round_to.get(source))
-            if traced.lazy.shape != expected.shape:
+            origin = checkpoint.origin_of(*symbolic.sources)
+            plan.tensors[name] = Planned(symbolic.lazy, stored, origin, checkpoint.round_to.get(source))
+            if symbolic.lazy.shape != expected.shape:
                 misfits.setdefault(
-                    folded(name), f"{source} gives {list(traced.shape)} where {name} needs {list(expected.shape)}"
+                    folded(name), f"{source} gives {list(symbolic.shape)} where {name} needs {list(expected.shape)}"
                 )
         elif name not in target.ties:
             plan.unmatched_target[name] = expected
@@ -152,10 +152,10 @@ def report_unmatched(plan: Plan) -> None:
             "If they are no part of the model, use --drop GLOB; otherwise check --config, or write a --map."
         )
     if plan.unmatched_target:
-        hollow = (
-            " The checkpoint names parameters whose values it did not save." if plan.checkpoint.saved.hollow else ""
+        unsaved = (
+            " The checkpoint names parameters whose values it did not save." if plan.checkpoint.raw.unsaved else ""
         )
         plan.problems.append(
             f"{plan.checkpoint.label}: {name} needs {some(by_layer(plan.unmatched_target), 8)}, which the source lacks."
-            f"{hollow} Check that the checkpoint is whole and that the config is its own."
+            f"{unsaved} Check that the checkpoint is whole and that the config is its own."
         )

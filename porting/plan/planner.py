@@ -10,6 +10,7 @@ import torch
 
 from porting.checkpoint import Checkpoint, Given
 from porting.errors import BadInput
+from porting.findings import Value
 from porting.inputs import Inputs
 from porting.overlays.delta import apply_delta, shares_names
 from porting.overlays.lora import apply_adapter
@@ -18,10 +19,9 @@ from porting.plan import naming
 from porting.plan.configure import configure_mapped, configure_native
 from porting.plan.result import Plan
 from porting.plan.token_ids import set_token_ids
-from porting.report import Value
 from porting.rules import Facts, Tokens
 from porting.storage import first_with
-from porting.tokenizer import Hints, Original, Tokenizer, assemble, find_tokenizer
+from porting.tokenizer import Hints, OutputTokenizer, SourceTokenizer, assemble, find_tokenizer
 
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 Settled = Mapping[str, Value]
@@ -32,21 +32,21 @@ class Planner:
 
     def __init__(self, inputs: Inputs, with_tokenizer: bool = True) -> None:
         self.inputs, self.options, self._with_tokenizer = inputs, inputs.options, with_tokenizer
-        self._originals: list[Original | None] = []
-        self._tokenizers: list[tuple[Tokens, Tokenizer]] = []
+        self._originals: list[SourceTokenizer | None] = []
+        self._tokenizers: list[tuple[Tokens, OutputTokenizer]] = []
 
-    def _find_tokenizer(self, hints: Hints) -> Original | None:
+    def _find_tokenizer(self, hints: Hints) -> SourceTokenizer | None:
         if not (location := self.inputs.tokenizer):
-            return find_tokenizer(self.inputs.beside, None, hints) if self._with_tokenizer else None
+            return find_tokenizer(self.inputs.side_folders, None, hints) if self._with_tokenizer else None
         if not (found := find_tokenizer([location.folder], location.file, hints)):
             raise BadInput(f"--tokenizer {location}: there is no tokenizer.json, tokenizer.model or vocabulary here.")
         return found
 
-    def _tokenizer(self, plan: Plan, settled: Settled) -> Tokenizer | None:
+    def _tokenizer(self, plan: Plan, settled: Settled) -> OutputTokenizer | None:
         mapped = next((part.checkpoint for part in (plan, plan.base) if part and part.checkpoint.dialect), None)
         facts = mapped.facts(settled) if mapped else None
         if not self._originals:
-            hints = Hints(_architecture(plan.checkpoint, facts), self.inputs.base.saved.tokenizer_settings)
+            hints = Hints(_architecture(plan.checkpoint, facts), self.inputs.base.raw.tokenizer_settings)
             self._originals.append(self._find_tokenizer(hints))
         if not (original := self._originals[0]):
             return None
@@ -82,7 +82,7 @@ class Planner:
         if inputs.tower:
             checkpoint = add_tower(checkpoint, inputs.tower)
         plan = self.plan_checkpoint(checkpoint, settled, base)
-        plan.notes[:0] = [*(note for saved in inputs.saved for note in saved.notes), *inputs.notes]
+        plan.notes[:0] = [*(note for raw in inputs.raw for note in raw.notes), *inputs.notes]
         plan.carried |= inputs.carried
         plan.settings.set_aside |= inputs.settings.set_aside
         plan.problems += [*inputs.problems, *inputs.settings.problems, *plan.settings.problems]
@@ -102,7 +102,7 @@ class Planner:
     def _as_base(self, checkpoint: Checkpoint) -> Checkpoint:
         """What the user gives describes the result. It describes the base only where that has nothing of its own."""
         given = checkpoint.given
-        has_own = (checkpoint.config or checkpoint.recorded) and not checkpoint.saved.took_config
+        has_own = (checkpoint.config or checkpoint.recorded) and not checkpoint.raw.took_config
         facts = {k: v for k, v in given.set.items() if checkpoint.dialect and k in checkpoint.dialect.table}
         facts.pop("vocab_size", None)
         return replace(checkpoint, given=Given(None if has_own else given.config, facts, given.dialect))
@@ -118,9 +118,9 @@ class Planner:
         given = self.inputs.base.given
         return replace(
             checkpoint,
-            saved=replace(checkpoint.saved, framework="plain", took_config=False),
+            raw=replace(checkpoint.raw, framework="plain", took_config=False),
             tensors={name: planned.exact for name, planned in tensors.items()},
-            given=Given(None if checkpoint.saved.took_config else given.config, given.set),
+            given=Given(None if checkpoint.raw.took_config else given.config, given.set),
             config=plan.config,
             recorded=None,
             dropped=plan.dropped,
@@ -167,7 +167,7 @@ class Planner:
         return plan
 
     def _side_file(self, name: str) -> dict[str, Any] | None:
-        folder = first_with(self.inputs.beside, name)
+        folder = first_with(self.inputs.side_folders, name)
         return folder.settings(folder.confined(name)) if folder else None
 
 

@@ -10,13 +10,14 @@ from typing import Any
 import torch
 
 from porting.checkpoint import Checkpoint
-from porting.report import Report, Tensor, Value
-from porting.rules.facts import Question
+from porting.findings import TensorEntry, Value
+from porting.modeling.classes import Architecture
+from porting.modeling.meta_model import MetaModel
+from porting.report import Report
+from porting.rules.facts import OpenChoice
 from porting.storage import File
-from porting.target.classes import Architecture
-from porting.target.model import Target
 from porting.tensors import LazyTensor, dtype_name
-from porting.tokenizer import Tokenizer
+from porting.tokenizer import OutputTokenizer
 from porting.unknown_settings import UnknownSettings
 
 
@@ -43,8 +44,8 @@ class Plan:
     base: Plan | None = None
     """The base's own plan, where an overlay applies to its result."""
     architecture: Architecture | None = None
-    target: Target | None = None
-    tokenizer: Tokenizer | None = None
+    target: MetaModel | None = None
+    tokenizer: OutputTokenizer | None = None
     config: dict[str, Any] = field(default_factory=dict)
     generation: dict[str, Any] | None = None
     side_files: dict[str, Any] = field(default_factory=dict)
@@ -53,7 +54,7 @@ class Plan:
     unprefixed: dict[str, LazyTensor] = field(default_factory=dict)
     """For a source in transformers' names: its tensors as they are, less any wrapper's prefix."""
     dropped: dict[str, str] = field(default_factory=dict)
-    choices: dict[str, Question] = field(default_factory=dict)
+    choices: dict[str, OpenChoice] = field(default_factory=dict)
     doubtful_ties: dict[str, str] = field(default_factory=dict)
     """Aliases that the source also stores. Their values decide whether they are tied."""
     unmatched_source: dict[str, LazyTensor] = field(default_factory=dict)
@@ -99,6 +100,8 @@ class Plan:
 
 
 def describe_tensors(report: Report, tensors: dict[str, Planned]) -> None:
-    report.tensors = {name: Tensor(list(p.exact.shape), dtype_name(p.dtype), p.origin) for name, p in tensors.items()}
+    report.tensors = {
+        name: TensorEntry(list(p.exact.shape), dtype_name(p.dtype), p.origin) for name, p in tensors.items()
+    }
     report.parameters = sum(planned.exact.numel for planned in tensors.values())
     report.bytes = sum(planned.exact.numel * planned.dtype.itemsize for planned in tensors.values())

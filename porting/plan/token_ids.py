@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from porting.findings import Value
 from porting.plan.result import Plan
-from porting.report import Value
 
 SAMPLING = ("do_sample", "temperature", "top_p", "top_k", "repetition_penalty")
 

@@ -7,7 +7,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from porting.errors import MALFORMED, BadInput, cause_of, some
-from porting.report import Origin, Value
+from porting.findings import Origin, Value
 from porting.rules.names import compiled
 
 Condition = Callable[["Facts"], Any]
@@ -27,7 +27,7 @@ class Unknown(BadInput):
 
 
 @dataclass(frozen=True)
-class Question:
+class OpenChoice:
     """A choice that is still open."""
 
     candidates: list[Any]
@@ -52,7 +52,7 @@ class Facts:
     vocabulary: Mapping[str, int] = field(default_factory=dict)
     """The tokenizer's, if there is one."""
     values: dict[str, Value] = field(default_factory=dict)
-    open: dict[str, Question] = field(default_factory=dict)
+    open: dict[str, OpenChoice] = field(default_factory=dict)
     dtypes: Mapping[str, str] = field(default_factory=dict)
     """By name, as in `bfloat16`."""
     config: Mapping[str, Any] = field(default_factory=dict)
@@ -195,5 +195,5 @@ class Choice(Entry):
         if (known := self.known(facts)) is not None:
             return self._answer(known, key, facts, "derived", self.about)
         candidates = list(evaluated(self.candidates, facts))
-        facts.open[key] = Question(candidates, self.about, self.first_is_default)
+        facts.open[key] = OpenChoice(candidates, self.about, self.first_is_default)
         return Value(candidates[0], "assumed", self.about)

@@ -10,18 +10,18 @@ from porting.rules.facts import Condition, Facts, evaluated
 from porting.rules.ranks import shares
 from porting.tensors import Constant, LazyTensor, MeanRow, Sum, join
 
-Tensors = list[LazyTensor]
+Parts = list[LazyTensor]
 
 
 class Layout(Protocol):
-    def __call__(self, tensors: Tensors, facts: Facts) -> Tensors: ...
+    def __call__(self, tensors: Parts, facts: Facts) -> Parts: ...
 
 
 @dataclass(frozen=True)
 class Transposed:
     """Stored as [in, out]. A bias stays as it is."""
 
-    def __call__(self, tensors: Tensors, facts: Facts) -> Tensors:
+    def __call__(self, tensors: Parts, facts: Facts) -> Parts:
         return [tensor.transpose() if tensor.ndim == 2 else tensor for tensor in tensors]
 
 
@@ -29,7 +29,7 @@ class Transposed:
 class RopePairs:
     """Each head's rows rotate in adjacent pairs, where transformers rotates halves. Of q, k and v, v is spared."""
 
-    def __call__(self, tensors: Tensors, facts: Facts) -> Tensors:
+    def __call__(self, tensors: Parts, facts: Facts) -> Parts:
         size = facts["head_dim"]
         picks = [*range(0, size, 2), *range(1, size, 2)]
         return [tensor.reorder_rows(size, picks) for tensor in tensors[:2]] + tensors[2:]
@@ -42,7 +42,7 @@ class Fused:
     parts: Sequence[int] | Callable[[Facts], Sequence[int]]
     groups: int | Callable[[Facts], int] = 1
 
-    def __call__(self, tensors: Tensors, facts: Facts) -> Tensors:
+    def __call__(self, tensors: Parts, facts: Facts) -> Parts:
         (tensor,) = tensors
         groups = tensor.split(shares(tensor.shape[0], [1] * evaluated(self.groups, facts)))
         sizes = shares(groups[0].shape[0], evaluated(self.parts, facts))
@@ -53,7 +53,7 @@ class Fused:
 class Alternating:
     """Two tensors whose rows take turns."""
 
-    def __call__(self, tensors: Tensors, facts: Facts) -> Tensors:
+    def __call__(self, tensors: Parts, facts: Facts) -> Parts:
         (tensor,) = tensors
         return [tensor.reorder_rows(2, [0]), tensor.reorder_rows(2, [1])]
 
@@ -62,7 +62,7 @@ class Alternating:
 class PlusOne:
     """A norm's weight stored minus one. The result is float32, since 16 bits cannot hold the sum."""
 
-    def __call__(self, tensors: Tensors, facts: Facts) -> Tensors:
+    def __call__(self, tensors: Parts, facts: Facts) -> Parts:
         return [Sum.of(tensor, Constant(tensor.shape, tensor.dtype, 1)) for tensor in tensors]
 
 
@@ -73,7 +73,7 @@ class Resized:
     rows: Callable[[Facts], int] = lambda facts: facts["vocab_size"]
     grow: int = 0
 
-    def __call__(self, tensors: Tensors, facts: Facts) -> Tensors:
+    def __call__(self, tensors: Parts, facts: Facts) -> Parts:
         (tensor,) = tensors
         missing = self.rows(facts) - tensor.shape[0]
         if 0 < missing <= self.grow:
@@ -89,6 +89,6 @@ class Only:
     layout: Layout
     otherwise: Layout | None = None
 
-    def __call__(self, tensors: Tensors, facts: Facts) -> Tensors:
+    def __call__(self, tensors: Parts, facts: Facts) -> Parts:
         layout = self.layout if self.when(facts) else self.otherwise
         return layout(tensors, facts) if layout else tensors

@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any
 
 from porting.errors import BadInput, some
-from porting.sources.base import Request, Saved, Source
+from porting.sources.base import Format, RawCheckpoint, Request
 from porting.sources.plain import entry_file
 from porting.storage import Folder, Location
 
@@ -19,13 +19,13 @@ STEP = re.compile(
 
 
 @cache
-def all_sources() -> list[Source]:
+def all_formats() -> list[Format]:
     modules = [importlib.import_module(f"{__name__}.{found.name}") for found in pkgutil.iter_modules(__path__)]
-    return sorted((module.SOURCE for module in modules if hasattr(module, "SOURCE")), key=lambda source: source.order)
+    return sorted((module.FORMAT for module in modules if hasattr(module, "FORMAT")), key=lambda source: source.order)
 
 
 def _holds_checkpoint(folder: Folder) -> bool:
-    pattern = "|".join([*(source.entries for source in all_sources()), *MARKERS])
+    pattern = "|".join([*(source.entries for source in all_formats()), *MARKERS])
     return bool(folder.files_like(pattern) or folder.folders_like(pattern))
 
 
@@ -59,7 +59,7 @@ def read_source(
     wants_adapter: bool = False,
     verify: bool = False,
     config_folder: Folder | None = None,
-) -> Saved:
+) -> RawCheckpoint:
     """Walk down from what the user gave to one step of one run, and read it."""
     chain, file = [location.folder], location.file
     notes: list[str] = []
@@ -76,14 +76,14 @@ def read_source(
             chain.insert(0, folder / step)
             tag = None
             continue
-        request = Request(folder, file, _beside(chain), tag, config, wants_adapter, verify, config_folder)
-        answers = (source.read(request) for source in all_sources() if source.takes_tag or not tag)
-        if saved := next(filter(None, answers), None):
-            saved.beside, saved.notes = request.beside + saved.beside, notes
-            saved.chain = chain
+        request = Request(folder, file, _side_folders(chain), tag, config, wants_adapter, verify, config_folder)
+        answers = (source.read(request) for source in all_formats() if source.takes_tag or not tag)
+        if raw := next(filter(None, answers), None):
+            raw.side_folders, raw.notes = request.side_folders + raw.side_folders, notes
+            raw.chain = chain
             if steps := [inner.name for inner in reversed(chain[:-1])]:
-                saved.description += f" ({'/'.join(steps)})"
-            return saved
+                raw.description += f" ({'/'.join(steps)})"
+            return raw
         inner = [] if file else _checkpoints_in(folder)
         if tag:
             raise BadInput(f"{folder}: there is no step {tag!r}." + (f" Choose among {some(inner)}." if inner else ""))
@@ -98,7 +98,7 @@ def read_source(
     raise BadInput(f"{folder}: no checkpoint was found here.{above} `port-model formats` lists what can be read.")
 
 
-def _beside(chain: list[Folder]) -> list[Folder]:
+def _side_folders(chain: list[Folder]) -> list[Folder]:
     """A step's side files lie with its run. Files further up may belong to another model, so they are left alone."""
     top = chain[-1]
     is_step = STEP.fullmatch(top.name) or any(marker in top.parent for marker in MARKERS)

@@ -21,7 +21,7 @@ NUMBER = re.compile(r"\d{1,18}")
 class Request:
     folder: Folder
     file: str | None
-    beside: list[Folder]
+    side_folders: list[Folder]
     """Where side files may lie, nearest first."""
     tag: str | None = None
     """Set only when no step folder has that name."""
@@ -38,7 +38,7 @@ class Request:
         return bool(names) if self.file is None else self.file in names
 
     def settings(self, name: str) -> dict[str, Any] | None:
-        folder = first_with(self.beside, name)
+        folder = first_with(self.side_folders, name)
         return folder.settings(name) if folder else None
 
 
@@ -49,7 +49,7 @@ class Rank:
 
 
 @dataclass
-class Saved:
+class RawCheckpoint:
     """A checkpoint as its framework left it. Several ranks remain only where the files do not say how to join them."""
 
     framework: str
@@ -62,7 +62,7 @@ class Saved:
     """--config was in the framework's own terms, and became the settings."""
     rank_file: Callable[[int], str] = "rank {}".format
     dropped: dict[str, str] = field(default_factory=dict)
-    hollow: list[str] = field(default_factory=list)
+    unsaved: list[str] = field(default_factory=list)
     """Parameters that are named, but whose values were not saved."""
     frozen: set[str] = field(default_factory=set)
     nesting: dict[str, tuple[str, ...]] = field(default_factory=dict)
@@ -71,7 +71,7 @@ class Saved:
     shares: dict[str, Tensors] = field(default_factory=dict)
     """By file, for the files that cannot be equal: what each holds."""
     notes: list[str] = field(default_factory=list)
-    beside: list[Folder] = field(default_factory=list)
+    side_folders: list[Folder] = field(default_factory=list)
     chain: list[Folder] = field(default_factory=list)
     """The checkpoint's own folder, then each above it up to the one that was given."""
     other_files: dict[str, str] = field(default_factory=dict)
@@ -81,14 +81,14 @@ class Saved:
 
 
 @dataclass(frozen=True)
-class Source:
+class Format:
     """A module of this package becomes a source by naming one of these SOURCE."""
 
     name: str
     about: str
     entries: str
     """A pattern for the names that give away a folder of this kind."""
-    read: Callable[[Request], Saved | None]
+    read: Callable[[Request], RawCheckpoint | None]
     """None if the content belongs to another source."""
     order: int = 0
     """Lower is asked first."""

@@ -5,7 +5,7 @@ from typing import Any
 
 from porting.containers.torch_file import read_torch
 from porting.errors import BadInput, reading
-from porting.sources.base import Rank, Request, Saved, Source, Tensors, counted, numbered_files, require_same
+from porting.sources.base import Format, Rank, RawCheckpoint, Request, Tensors, counted, numbered_files, require_same
 from porting.sources.state import leaves, plain
 from porting.storage import File, Folder, each
 from porting.tensors import LazyTensor, Master, Shape, join
@@ -27,7 +27,7 @@ def _refuse(folder: Folder, layout: str, evidence: str) -> BadInput:
     )
 
 
-def read(request: Request) -> Saved | None:
+def read(request: Request) -> RawCheckpoint | None:
     if not request.points_at(f"{STATES}|{OPTIMIZER}"):
         return None
     folder = request.folder
@@ -40,21 +40,21 @@ def read(request: Request) -> Saved | None:
         return _assemble(folder, first, bool(per_rank), request.verify)
 
 
-def _assemble(folder: Folder, first: File, per_rank: bool, verify: bool) -> Saved:
+def _assemble(folder: Folder, first: File, per_rank: bool, verify: bool) -> RawCheckpoint:
     state = read_torch(first)
     if (state.get("mp_world_size") or 1) > 1:
         raise _refuse(folder, "tensor parallelism", "mp_world_size")
     if key := next((key for key in state if "autoep" in str(key).lower() and state[key]), None):
         raise _refuse(folder, "AutoEP expert parallelism", key)
     module = {".".join(path): plain(t, path[-1], first) for path, t in leaves(state["module"], first).items()}
-    saved = Saved("deepspeed", "DeepSpeed stage 0", [], [first])
-    saved.other_files = {found[0]: "another rank's copy of the states" for found in folder.files_like(STATES)}
+    raw = RawCheckpoint("deepspeed", "DeepSpeed stage 0", [], [first])
+    raw.other_files = {found[0]: "another rank's copy of the states" for found in folder.files_like(STATES)}
     masters: Tensors = {}
     if "zero" in folder:
-        saved.description = "DeepSpeed universal checkpoint"
-        masters = _universal(folder / "zero", _groups(state["param_shapes"]), saved)
+        raw.description = "DeepSpeed universal checkpoint"
+        masters = _universal(folder / "zero", _groups(state["param_shapes"]), raw)
     elif folder.files_like(OPTIMIZER):
-        masters = _partitioned(folder, state, saved)
+        masters = _partitioned(folder, state, raw)
         if verify:
             masters = _with_rounded_copies(masters, module, first)
     elif per_rank or state.get("param_shapes"):
@@ -63,7 +63,7 @@ def _assemble(folder: Folder, first: File, per_rank: bool, verify: bool) -> Save
             "Copy those of all ranks into place."
         )
 
-    tensors = module | _frozen(folder, state, per_rank, saved) | masters
+    tensors = module | _frozen(folder, state, per_rank, raw) | masters
     # Older releases record no ties, but tied names share their storage in `module`.
     owners = {module[name].digest: name for name in masters if name in module and module[name].numel}
     ties = {name: owners[t.digest] for name, t in module.items() if name not in masters and t.digest in owners}
@@ -71,10 +71,10 @@ def _assemble(folder: Folder, first: File, per_rank: bool, verify: bool) -> Save
     tensors |= {alias: tensors[owner] for alias, owner in ties.items() if owner in tensors}
     trained = {*masters, *(state.get("buffer_names") or ())}
     untrained = [name for name in tensors if masters and name not in trained and ties.get(name) not in trained]
-    saved.frozen = set(untrained)
-    saved.hollow = [name for name in untrained if not tensors[name].numel]
-    saved.ranks = [Rank(first.name, {name: t for name, t in tensors.items() if name not in saved.hollow})]
-    return saved
+    raw.frozen = set(untrained)
+    raw.unsaved = [name for name in untrained if not tensors[name].numel]
+    raw.ranks = [Rank(first.name, {name: t for name, t in tensors.items() if name not in raw.unsaved})]
+    return raw
 
 
 def _groups(shapes: Any) -> list[dict[str, Shape]]:
@@ -82,10 +82,10 @@ def _groups(shapes: Any) -> list[dict[str, Shape]]:
     return [{str(name): tuple(map(int, shape)) for name, shape in group.items()} for group in groups]
 
 
-def _universal(folder: Folder, groups: list[dict[str, Shape]], saved: Saved) -> Tensors:
+def _universal(folder: Folder, groups: list[dict[str, Shape]], raw: RawCheckpoint) -> Tensors:
     shapes = {name: shape for group in groups for name, shape in group.items()}
     files = folder.files(folder.confined(f"{name}/fp32.pt") for name in shapes)
-    saved.files += files
+    raw.files += files
     masters = {}
     for (name, shape), file in zip(shapes.items(), files):
         with reading(file, "a parameter of this checkpoint"):
@@ -94,30 +94,30 @@ def _universal(folder: Folder, groups: list[dict[str, Shape]], saved: Saved) -> 
     return masters
 
 
-def _partitioned(folder: Folder, state: dict[str, Any], saved: Saved) -> Tensors:
+def _partitioned(folder: Folder, state: dict[str, Any], raw: RawCheckpoint) -> Tensors:
     example = folder.files_like(OPTIMIZER)[0]
     count = read_torch(folder.file(example[0]))["optimizer_state_dict"]["partition_count"]
     count = max(count) if isinstance(count, list) else count
     head, tail = example[0][: example.start(1)], example[0][example.end(1) :]
     files = numbered_files(folder, OPTIMIZER, lambda rank: f"{head}{rank}{tail}", count)
-    saved.files += files
+    raw.files += files
     tops = each(read_torch, files)
     shards = [top["optimizer_state_dict"] for top in tops]
     require_same("optimizer step", [(file, _step(shard, file)) for file, shard in zip(files, shards)])
     groups = _groups(state.get("param_shapes") or tops[0]["param_shapes"])
 
     if "fp32_flat_groups" in shards[0]:
-        saved.description = f"DeepSpeed ZeRO-3, {counted(count, 'rank')}"
+        raw.description = f"DeepSpeed ZeRO-3, {counted(count, 'rank')}"
         flats = [join([flat.reshape([-1]) for flat in shard["fp32_flat_groups"]]) for shard in shards]
         require_same("number of weights", [(file, flat.numel) for file, flat in zip(files, flats)])
-        saved.shares = {str(file): {"masters": flat} for file, flat in zip(files, flats)}
+        raw.shares = {str(file): {"masters": flat} for file, flat in zip(files, flats)}
         return _stage_3(flats, {name: shape for group in groups for name, shape in group.items()})
 
     stage = shards[0].get("zero_stage", 1)
-    saved.description = f"DeepSpeed ZeRO-{int(getattr(stage, 'args', [stage])[0])}, {counted(count, 'rank')}"
+    raw.description = f"DeepSpeed ZeRO-{int(getattr(stage, 'args', [stage])[0])}, {counted(count, 'rank')}"
     by_group = list(zip(*(shard["single_partition_of_fp32_groups"] for shard in shards), strict=True))
     for rank, file in enumerate(files):
-        saved.shares[str(file)] = {f"group {number}": parts[rank] for number, parts in enumerate(by_group)}
+        raw.shares[str(file)] = {f"group {number}": parts[rank] for number, parts in enumerate(by_group)}
     if len(groups) == 1 < len(by_group):  # the oldest releases list all groups' parameters as one
         by_group = [tuple(part for group in by_group for part in group)]
     gaps = shards[0].get("param_alignment_paddings") or [[]] * len(groups)
@@ -157,17 +157,17 @@ def _gathered(shares: list[LazyTensor], shape: Shape) -> LazyTensor:
     return join([share.reshape([-1]) for share in shares]).narrow(0, 0, math.prod(shape)).reshape(shape)
 
 
-def _frozen(folder: Folder, state: dict[str, Any], per_rank: bool, saved: Saved) -> Tensors:
+def _frozen(folder: Folder, state: dict[str, Any], per_rank: bool, raw: RawCheckpoint) -> Tensors:
     shapes = _groups(state.get("frozen_param_shapes") or {})[0]
     states = [state]
     if per_rank and (shapes or "zero" not in folder):
         name = "zero_pp_rank_{}_mp_rank_00_model_states.pt".format
-        count = 0 if "zero" in folder else len(saved.files) - 1
+        count = 0 if "zero" in folder else len(raw.files) - 1
         files = numbered_files(folder, r"zero_pp_rank_(\d+)_mp_rank_00_model_states\.pt", name, count)
-        saved.files += files[1:]
+        raw.files += files[1:]
         states += each(read_torch, files[1:])
         require_same("step", [(file, held.get("global_steps")) for file, held in zip(files, states)])
-        saved.shares |= {str(file): held.get("frozen_param_fragments") or {} for file, held in zip(files, states)}
+        raw.shares |= {str(file): held.get("frozen_param_fragments") or {} for file, held in zip(files, states)}
     return {n: _gathered([held["frozen_param_fragments"][n] for held in states], shape) for n, shape in shapes.items()}
 
 
@@ -181,7 +181,7 @@ def _with_rounded_copies(masters: Tensors, module: Tensors, states: File) -> Ten
     }
 
 
-SOURCE = Source(
+FORMAT = Format(
     "DeepSpeed",
     "ZeRO stages 0 to 3 and universal checkpoints, for any transformers architecture",
     f"{STATES}|{OPTIMIZER}",

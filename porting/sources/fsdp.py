@@ -6,7 +6,7 @@ from porting.containers.dcp import DistributedCheckpoint
 from porting.containers.pickles import Opaque
 from porting.containers.torch_file import read_torch
 from porting.errors import BadInput, reading, some
-from porting.sources.base import Rank, Request, Saved, Source, counted, numbered_files, require_same
+from porting.sources.base import Format, Rank, RawCheckpoint, Request, counted, numbered_files, require_same
 from porting.sources.state import leaves, pick_weights, plain
 from porting.storage import File, Folder, each
 from porting.tensors import Agreed, LazyTensor, join
@@ -25,7 +25,7 @@ def open_distributed(folder: Folder) -> DistributedCheckpoint:
     return DistributedCheckpoint(folder.file(".metadata"), lambda name: folder.file(folder.confined(name)))
 
 
-def _distributed(folder: Folder) -> Saved:
+def _distributed(folder: Folder) -> RawCheckpoint:
     checkpoint = open_distributed(folder)
     keys = {checkpoint.paths[key]: key for key in checkpoint.shapes}
     names, dropped = pick_weights({path: len(checkpoint.shapes[key]) for path, key in keys.items()})
@@ -34,7 +34,7 @@ def _distributed(folder: Folder) -> Saved:
     tensors = {name: checkpoint.tensor(keys[path]) for name, path in names.items()}
     files = list(checkpoint.files.values())
     description = f"PyTorch distributed checkpoint, {counted(len(files), 'file')}"
-    return Saved(
+    return RawCheckpoint(
         "fsdp",
         description,
         [Rank(folder.name, tensors)],
@@ -81,16 +81,16 @@ def _whole(name: str, values: list[Any], files: list[File]) -> LazyTensor:
     return whole
 
 
-def _per_rank(files: list[File]) -> Saved:
+def _per_rank(files: list[File]) -> RawCheckpoint:
     states = each(lambda file: leaves(read_torch(file), file), files)
     require_same("list of tensors", [(file, list(state)) for file, state in zip(files, states)])
     names, dropped = pick_weights(dict.fromkeys(states[0], 2))
     tensors = {name: _whole(name, [state[path] for state in states], files) for name, path in names.items()}
     description = f"FSDP, {counted(len(files), 'rank')}"
-    return Saved("fsdp", description, [Rank(files[0].name, tensors)], files, dropped=dropped)
+    return RawCheckpoint("fsdp", description, [Rank(files[0].name, tensors)], files, dropped=dropped)
 
 
-def read(request: Request) -> Saved | None:
+def read(request: Request) -> RawCheckpoint | None:
     folder = request.folder
     with reading(folder, "a whole FSDP checkpoint"):
         if request.file is None and "pytorch_model_fsdp_0" in folder:
@@ -111,7 +111,7 @@ def read(request: Request) -> Saved | None:
     return None
 
 
-SOURCE = Source(
+FORMAT = Format(
     "FSDP",
     "distributed checkpoints, accelerate's and Trainer's folders, verl's DTensor files",
     f"{DISTRIBUTED}|{VERL}|{ACCELERATE}|{FLAT}|pytorch_model_fsdp_0",

@@ -10,7 +10,7 @@ from typing import Any
 from porting import limits
 from porting.containers.torch_file import read_torch
 from porting.errors import BadInput, Damaged, reading
-from porting.sources.base import Rank, Request, Saved, Source, Tensors, counted, require_all, require_same
+from porting.sources.base import Format, Rank, RawCheckpoint, Request, Tensors, counted, require_all, require_same
 from porting.sources.fsdp import open_distributed
 from porting.sources.state import leaves, plain, training_args
 from porting.storage import File, Folder, each
@@ -106,7 +106,7 @@ def _shares(
     return shares
 
 
-def _rank_folders(folder: Folder) -> Saved:
+def _rank_folders(folder: Folder) -> RawCheckpoint:
     present = [found[0] for found in folder.folders_like(RANK)]
     example = (folder / present[0]).file(FILE)
     args = _args(read_torch(example), example)
@@ -157,7 +157,7 @@ def _rank_folders(folder: Folder) -> Saved:
     description = f"Megatron torch format, {counted(len(files), 'rank')}"
     is_trained = states[0].get("iteration") not in (0, "release", None)
     shares = _shares(places, files, chunks, experts_differ=is_trained and not args.get("moe_use_upcycling"))
-    return Saved("megatron", description, ranks, files, args, shares=shares)
+    return RawCheckpoint("megatron", description, ranks, files, args, shares=shares)
 
 
 def _unstacked(name: str, tensor: LazyTensor) -> Iterator[tuple[str, LazyTensor]]:
@@ -178,7 +178,7 @@ def _count(stack: LazyTensor) -> int:
     return stack.shape[0]
 
 
-def _distributed(folder: Folder) -> Saved | None:
+def _distributed(folder: Folder) -> RawCheckpoint | None:
     recorded = folder.settings("metadata.json")
     if "sharded_backend" not in recorded:
         return None
@@ -198,7 +198,7 @@ def _distributed(folder: Folder) -> Saved | None:
     dropped = {f"({len(state)} optimizer tensors)": "optimizer state"} if state else {}
     description = f"Megatron torch_dist format, {counted(len(files), 'file')}"
     args = _args(common, folder) | {"ckpt_format": "torch_dist"}
-    return Saved(
+    return RawCheckpoint(
         "megatron",
         description,
         [Rank(folder.name, tensors)],
@@ -209,7 +209,7 @@ def _distributed(folder: Folder) -> Saved | None:
     )
 
 
-def read(request: Request) -> Saved | None:
+def read(request: Request) -> RawCheckpoint | None:
     folder = request.folder
     if request.file not in (None, ".metadata", "metadata.json", "common.pt"):
         return None
@@ -219,7 +219,7 @@ def read(request: Request) -> Saved | None:
         return _distributed(folder) if "metadata.json" in folder else None
 
 
-SOURCE = Source(
+FORMAT = Format(
     "Megatron",
     "the torch and torch_dist formats, with tensor, pipeline and expert parallelism",
     rf"{RANK}|common\.pt",

@@ -7,7 +7,7 @@ from functools import partial
 
 from porting.containers import read_file
 from porting.errors import Damaged
-from porting.sources.base import Rank, Request, Saved, Source, counted, numbered_files
+from porting.sources.base import Format, Rank, RawCheckpoint, Request, counted, numbered_files
 from porting.sources.plain import MODELS, read_weights
 from porting.sources.state import weights_in
 from porting.storage import File, Folder, each
@@ -44,30 +44,30 @@ def _checksums(folder: Folder, checklist: str, unused: Collection[str] = ()) -> 
     return [partial(_check_md5, folder, file, sums[file.name], checklist) for file in files]
 
 
-def read(request: Request) -> Saved | None:
+def read(request: Request) -> RawCheckpoint | None:
     folder = request.folder
     # A Hub repo often holds transformers' files too, with the config and tokenizer that belong to them.
     if request.file is None and any(name in folder or f"{name}.index.json" in folder for name in MODELS):
         return None
     if request.points_at(SINGLE):
-        saved = read_weights(Request(folder, request.file or folder.files_like(SINGLE)[0][0], request.beside))
-        assert saved
+        raw = read_weights(Request(folder, request.file or folder.files_like(SINGLE)[0][0], request.side_folders))
+        assert raw
     elif request.points_at(RANK):
         files = numbered_files(folder, RANK, rank_file)
         ranks = each(lambda file: Rank(file.name, weights_in(read_file(file), file)[0]), files)
-        saved = Saved("", "", ranks, files, shares={str(file): rank.tensors for file, rank in zip(files, ranks)})
+        raw = RawCheckpoint("", "", ranks, files, shares={str(file): rank.tensors for file, rank in zip(files, ranks)})
     else:
         return None
-    saved.framework, saved.rank_file = "meta", rank_file
-    saved.description = f"Meta consolidated files, {counted(len(saved.ranks), 'rank')}"
-    saved.took_config = "dim" in (request.config or {})
-    saved.settings = request.config if saved.took_config else request.settings("params.json")
+    raw.framework, raw.rank_file = "meta", rank_file
+    raw.description = f"Meta consolidated files, {counted(len(raw.ranks), 'rank')}"
+    raw.took_config = "dim" in (request.config or {})
+    raw.settings = request.config if raw.took_config else request.settings("params.json")
     if "tokenizer.model" in folder.parent and "config.json" not in folder.parent:  # as Llama 1 and 2 download
-        saved.beside = [folder.parent]
-    saved.checksums = _checksums(folder, "checklist.chk", unused=["params.json"] if saved.took_config else [])
-    for place in (folder, *saved.beside):
-        saved.checksums += _checksums(place, "tokenizer_checklist.chk")
-    return saved
+        raw.side_folders = [folder.parent]
+    raw.checksums = _checksums(folder, "checklist.chk", unused=["params.json"] if raw.took_config else [])
+    for place in (folder, *raw.side_folders):
+        raw.checksums += _checksums(place, "tokenizer_checklist.chk")
+    return raw
 
 
-SOURCE = Source("Meta", "consolidated files of Llama 1 to 3.3, Mistral and Mixtral", f"{RANK}|{SINGLE}", read)
+FORMAT = Format("Meta", "consolidated files of Llama 1 to 3.3, Mistral and Mixtral", f"{RANK}|{SINGLE}", read)

@@ -9,11 +9,11 @@ from porting.errors import BadInput, some
 from porting.sources.base import Request
 from porting.storage import Folder
 
-Run = dict[str, Any]
+RunSettings = dict[str, Any]
 YAML = r".*\.ya?ml"
 
 
-def model_settings(run: Run | None) -> dict[str, Any] | None:
+def model_settings(run: RunSettings | None) -> dict[str, Any] | None:
     """The model's settings, if the file is in mindformers' terms."""
     if run and isinstance(model := run.get("model"), dict):
         config = model.get("model_config")
@@ -21,7 +21,7 @@ def model_settings(run: Run | None) -> dict[str, Any] | None:
     return run if {"mindformers_version", "n_kv_heads", "theta"} & set(run or ()) else None
 
 
-def tokenizer_settings(run: Run | None) -> dict[str, Any]:
+def tokenizer_settings(run: RunSettings | None) -> dict[str, Any]:
     processor = (run or {}).get("processor")
     tokenizer = processor.get("tokenizer") if isinstance(processor, dict) else None
     if not isinstance(tokenizer, dict):
@@ -29,7 +29,7 @@ def tokenizer_settings(run: Run | None) -> dict[str, Any]:
     return tokenizer | {"tokenizer_class": tokenizer.get("type")}
 
 
-def _merged(base: Mapping[str, Any], child: Mapping[str, Any]) -> Run:
+def _merged(base: Mapping[str, Any], child: Mapping[str, Any]) -> RunSettings:
     merged = dict(base)
     for key, value in child.items():
         both_nest = isinstance(value, dict) and isinstance(merged.get(key), dict)
@@ -37,14 +37,14 @@ def _merged(base: Mapping[str, Any], child: Mapping[str, Any]) -> Run:
     return merged
 
 
-def _base_names(run: Run) -> list[str]:
+def _base_names(run: RunSettings) -> list[str]:
     named = run.get("base_config") or []
     return [str(name) for name in (named if isinstance(named, list) else [named])]
 
 
-def _inherited(folder: Folder, run: Run, read: list[str]) -> Run:
+def _inherited(folder: Folder, run: RunSettings, read: list[str]) -> RunSettings:
     """A later base replaces whole sections of an earlier one, and the file itself is merged key by key."""
-    bases: Run = {}
+    bases: RunSettings = {}
     for name in _base_names(run):
         read.append(name)
         if len(read) > limits.NESTING:
@@ -61,7 +61,7 @@ def _inherited(folder: Folder, run: Run, read: list[str]) -> Run:
     return _merged(bases, run)
 
 
-def given_run(request: Request) -> Run | None:
+def given_run(request: Request) -> RunSettings | None:
     """--config, if it is in mindformers' terms."""
     if not (request.config and request.config_folder):
         return None
@@ -69,7 +69,7 @@ def given_run(request: Request) -> Run | None:
     return run if model_settings(run) else None
 
 
-def _run_in(folder: Folder) -> Run | None:
+def _run_in(folder: Folder) -> RunSettings | None:
     names = [found[0] for found in folder.files_like(YAML)]
     names = [name for name in names if any(key in folder.text(name) for key in ("model_config", "base_config"))]
     files = {name: folder.settings(name) for name in names}
@@ -82,8 +82,8 @@ def _run_in(folder: Folder) -> Run | None:
     return first
 
 
-def recorded_run(request: Request) -> Run | None:
+def recorded_run(request: Request) -> RunSettings | None:
     config = request.settings("config.json")
     if model_settings(config):
         return config
-    return next(filter(None, map(_run_in, request.beside)), None)
+    return next(filter(None, map(_run_in, request.side_folders)), None)

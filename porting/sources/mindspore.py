@@ -14,7 +14,7 @@ from porting.containers import kind_of, read_file
 from porting.containers.mindspore_file import Placement, read_strategy
 from porting.containers.safetensors_file import read_safetensors
 from porting.errors import BadInput, Damaged, damaged, reading, some
-from porting.sources.base import Rank, Request, Saved, Source, Tensors, counted, require_all, require_same
+from porting.sources.base import Format, Rank, RawCheckpoint, Request, Tensors, counted, require_all, require_same
 from porting.sources.mindformers_settings import given_run, model_settings, recorded_run, tokenizer_settings
 from porting.sources.plain import read_weights, written_by
 from porting.storage import File, Folder
@@ -91,7 +91,7 @@ def _json_strategy(values: dict[str, Any]) -> dict[str, Placement]:
 def _strategies(request: Request) -> dict[int, dict[str, Placement]]:
     """Each pipeline stage's placements, from files of one rank each or from a merged file."""
     pattern = r".*strategy.*?(?:rank_(\d+))?\.(ckpt|json)"
-    folders = [place for folder in request.beside for place in (folder / "strategy", folder)]
+    folders = [place for folder in request.side_folders for place in (folder / "strategy", folder)]
     folder = next((folder for folder in folders if folder.files_like(pattern)), None)
     stages: dict[int, dict[str, Placement]] = {}
     for found in folder.files_like(pattern) if folder else ():
@@ -120,7 +120,7 @@ def _position(placement: Placement | None, rank: int, axes: int) -> tuple[Shape,
     return tuple(index), tuple(count)
 
 
-def _ranks(request: Request, folder: Folder, settings: dict[str, Any]) -> Saved:
+def _ranks(request: Request, folder: Folder, settings: dict[str, Any]) -> RawCheckpoint:
     present = {found[0]: int(found[1]) for found in folder.folders_like(RANK)}
     stages = _strategies(request)
     if not stages and len(present) > 1:
@@ -134,7 +134,7 @@ def _ranks(request: Request, folder: Folder, settings: dict[str, Any]) -> Saved:
     steps = [_step_file(folder / name, request.tag) for name in names]
     require_same("step", [(f"{folder}/{name}/{step[0]}", step[1]) for name, step in zip(names, steps)])
     files = folder.files(f"{name}/{step[0]}" for name, step in zip(names, steps))
-    saved = Saved("mindspore", f"MindSpore, {counted(len(files), 'rank')}", [], files)
+    raw = RawCheckpoint("mindspore", f"MindSpore, {counted(len(files), 'rank')}", [], files)
 
     pieces: dict[str, dict[Shape, list[tuple[str, LazyTensor]]]] = {}
     counts: dict[str, Shape] = {}
@@ -148,7 +148,7 @@ def _ranks(request: Request, folder: Folder, settings: dict[str, Any]) -> Saved:
         _require_own_rank(file, rank)
         held = read_file(file)
         counters.append((file, [held[key].read().item() for key in ("epoch_num", "step_num") if key in held]))
-        weights, indices = _weights(held, saved.dropped), {}
+        weights, indices = _weights(held, raw.dropped), {}
         for name, tensor in weights.items():
             placement = stages.get(rank // per_stage, {}).get(name)
             if placement and not placement.is_regular:
@@ -156,7 +156,7 @@ def _ranks(request: Request, folder: Folder, settings: dict[str, Any]) -> Saved:
             indices[name], counts[name] = _position(placement, rank, tensor.ndim)
             pieces.setdefault(name, {}).setdefault(indices[name], []).append((f"{name} of {names[rank]}", tensor))
         shares.setdefault(tuple(indices.items()), (str(file), weights))  # ranks with the same pieces are copies
-    saved.shares = dict(shares.values())
+    raw.shares = dict(shares.values())
     require_same("step", counters)
     tensors = {}
     for name, by_index in pieces.items():
@@ -164,18 +164,18 @@ def _ranks(request: Request, folder: Folder, settings: dict[str, Any]) -> Saved:
             size = next(iter(by_index.values()))[0][1].shape
             placed = [(_times(index, size), Agreed.among(copies)) for index, copies in by_index.items()]
             tensors[name] = paste(_times(counts[name], size), placed)
-    saved.ranks = [Rank(folder.name, tensors)]
+    raw.ranks = [Rank(folder.name, tensors)]
     cuts = Counter(counts[name][0] for name in counts if name.endswith("w_qkv.weight"))
-    saved.settings = settings | {"ranks_cutting_qkv": max(cuts, default=1)} if settings else None
-    return saved
+    raw.settings = settings | {"ranks_cutting_qkv": max(cuts, default=1)} if settings else None
+    return raw
 
 
 def _times(first: Shape, second: Shape) -> Shape:
     return tuple(a * b for a, b in zip(first, second, strict=True))
 
 
-def read(request: Request) -> Saved | None:
-    folder, saved = request.folder, None
+def read(request: Request) -> RawCheckpoint | None:
+    folder, raw = request.folder, None
     homes = [folder, *(folder / name for name in ("checkpoint", "checkpoint_network") if name in folder)]
     home = next((home for home in homes if request.file is None and home.folders_like(RANK)), None)
     if home is None:
@@ -191,20 +191,20 @@ def read(request: Request) -> Saved | None:
     settings = model_settings(run)
     if home:
         with reading(home, "a whole MindSpore checkpoint"):
-            saved = _ranks(request, home, settings or {})
+            raw = _ranks(request, home, settings or {})
     else:
-        saved = read_weights(request)
-        assert saved
-        saved.framework, saved.settings = "mindspore", settings
-        saved.description = f"MindSpore, {counted(len(saved.files), 'file')}"
-        saved.ranks[0].tensors = _weights(saved.ranks[0].tensors, saved.dropped)
-    saved.took_config, saved.tokenizer_settings = bool(given), tokenizer_settings(run)
-    saved.other_files = {found[0]: "another step" for found in folder.files_like(STEP_FILE) if found[1]}
-    saved.checksums = [partial(_check_crc, file) for file in saved.files if _has_crc_in_header(file)]
-    return saved
+        raw = read_weights(request)
+        assert raw
+        raw.framework, raw.settings = "mindspore", settings
+        raw.description = f"MindSpore, {counted(len(raw.files), 'file')}"
+        raw.ranks[0].tensors = _weights(raw.ranks[0].tensors, raw.dropped)
+    raw.took_config, raw.tokenizer_settings = bool(given), tokenizer_settings(run)
+    raw.other_files = {found[0]: "another step" for found in folder.files_like(STEP_FILE) if found[1]}
+    raw.checksums = [partial(_check_crc, file) for file in raw.files if _has_crc_in_header(file)]
+    return raw
 
 
-SOURCE = Source(
+FORMAT = Format(
     "MindSpore",
     ".ckpt and safetensors files, and rank folders with strategy files",
     rf"(?!ckpt_strategy).*\.ckpt|{RANK}",

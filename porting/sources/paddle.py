@@ -8,7 +8,7 @@ import torch
 from porting.containers import kind_of, read_file
 from porting.containers.safetensors_file import read_safetensors
 from porting.errors import BadInput, reading
-from porting.sources.base import Rank, Request, Saved, Source, Tensors, counted, require_all
+from porting.sources.base import Format, Rank, RawCheckpoint, Request, Tensors, counted, require_all
 from porting.sources.plain import read_weights, written_by
 from porting.sources.state import weights_in
 from porting.storage import File, each
@@ -27,7 +27,7 @@ def _read(file: File) -> Any:
     return read_safetensors(file, u16=torch.bfloat16)[0] if kind_of(file) == "safetensors" else read_file(file)
 
 
-def _shards(request: Request, config: dict[str, Any]) -> Saved:
+def _shards(request: Request, config: dict[str, Any]) -> RawCheckpoint:
     folder = request.folder
     stages = [] if folder.files_like(SHARD) else folder.folders_like(STAGE)
     if stages:
@@ -55,7 +55,7 @@ def _shards(request: Request, config: dict[str, Any]) -> Saved:
     layers = config.get("num_hidden_layers")
     if "pp" in template and layers and not any(f".layers.{layers - 1}." in name for name in joined[0]):
         raise BadInput(f"{folder}: a stage is missing: {template.format(0, depth)}. Copy all stages into place.")
-    return Saved(
+    return RawCheckpoint(
         "paddle",
         f"Paddle, {counted(ranks, 'rank')} in {counted(depth, 'stage')}",
         [Rank(template.format(rank, 0), tensors) for rank, tensors in enumerate(joined)],
@@ -65,28 +65,28 @@ def _shards(request: Request, config: dict[str, Any]) -> Saved:
     )
 
 
-def read(request: Request) -> Saved | None:
+def read(request: Request) -> RawCheckpoint | None:
     took_config = _is_paddles(request.config)
     config = request.config if took_config else request.settings("config.json")
-    saved: Saved | None
+    raw: RawCheckpoint | None
     if request.points_at(SHARD) or (request.file is None and request.folder.folders_like(STAGE)):
         with reading(request.folder, "a whole Paddle checkpoint"):
-            saved = _shards(request, config or {})
+            raw = _shards(request, config or {})
     else:
         writer = written_by(request)
         if writer not in ("paddle", "pd", "np") and not (writer == "safetensors" and _is_paddles(config)):
             return None
-        saved = read_weights(request, _read)
-        assert saved
-        marked = _is_paddles(config) or any(key.startswith(PREFIXES) for key in saved.ranks[0].tensors)
+        raw = read_weights(request, _read)
+        assert raw
+        marked = _is_paddles(config) or any(key.startswith(PREFIXES) for key in raw.ranks[0].tensors)
         if writer == "np" and not marked:
             return None
-        saved.framework, saved.description = "paddle", f"Paddle, {counted(len(saved.files), 'file')}"
-    saved.settings, saved.took_config = config, took_config
-    return saved
+        raw.framework, raw.description = "paddle", f"Paddle, {counted(len(raw.files), 'file')}"
+    raw.settings, raw.took_config = config, took_config
+    return raw
 
 
-SOURCE = Source(
+FORMAT = Format(
     "Paddle",
     ".pdparams files, tensor and pipeline shards, and Paddle's safetensors folders",
     rf".*\.pdparams|{STAGE}",

@@ -7,7 +7,7 @@ from typing import Any
 from porting.containers import kind_of, read_file
 from porting.containers.safetensors_file import read_safetensors
 from porting.errors import BadInput, reading, some
-from porting.sources.base import Rank, Request, Saved, Source, Tensors, counted
+from porting.sources.base import Format, Rank, RawCheckpoint, Request, Tensors, counted
 from porting.sources.state import training_args, weights_in
 from porting.storage import File, each
 
@@ -67,18 +67,18 @@ def written_by(request: Request) -> str | None:
     return read_safetensors(file)[1].get("format", kind) if kind == "safetensors" else kind
 
 
-def read_weights(request: Request, read: Callable[[File], Any] = read_file) -> Saved | None:
+def read_weights(request: Request, read: Callable[[File], Any] = read_file) -> RawCheckpoint | None:
     folder, name = request.folder, entry_file(request)
     if name is None:
         return None
     if not name.endswith(".json"):
         file = folder.file(name)
-        saved = read(file)
+        raw = read(file)
         with reading(file, "a state dict"):
-            weights, nesting, dropped = weights_in(saved, file)
+            weights, nesting, dropped = weights_in(raw, file)
         description = f"one {kind_of(file)} file"
-        return Saved(
-            "plain", description, [Rank(name, weights)], [file], training_args(saved), dropped=dropped, nesting=nesting
+        return RawCheckpoint(
+            "plain", description, [Rank(name, weights)], [file], training_args(raw), dropped=dropped, nesting=nesting
         )
 
     listed: dict[str, set[str]] = {}
@@ -86,19 +86,19 @@ def read_weights(request: Request, read: Callable[[File], Any] = read_file) -> S
         listed.setdefault(home, set()).add(tensor)
     files = folder.files(map(folder.confined, sorted(listed)))
     tensors: Tensors = {}
-    for home, file, saved in zip(sorted(listed), files, each(read, files)):
+    for home, file, raw in zip(sorted(listed), files, each(read, files)):
         with reading(file, "a state dict"):
-            held = weights_in(saved, file)[0]
+            held = weights_in(raw, file)[0]
         if different := listed[home] ^ held.keys():
             raise BadInput(
                 f"{file}: it disagrees with {name} about {some(sorted(different), 3)}. "
                 "They come from different saves: use the index that was written with the shards."
             )
         tensors |= held
-    return Saved("plain", counted(len(files), f"{kind_of(files[0])} shard"), [Rank(name, tensors)], files)
+    return RawCheckpoint("plain", counted(len(files), f"{kind_of(files[0])} shard"), [Rank(name, tensors)], files)
 
 
-SOURCE = Source(
+FORMAT = Format(
     "transformers",
     "folders and single files: safetensors, .bin, .pt, .pth, indexes, PEFT adapters",
     WEIGHT_FILE,

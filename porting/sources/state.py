@@ -10,15 +10,15 @@ from porting.containers.pickles import Opaque
 from porting.errors import BadInput
 from porting.tensors import LazyTensor
 
-Path = tuple[str, ...]
+KeyPath = tuple[str, ...]
 OPTIMIZER = re.compile(r"optim(izer)?s?(_\d+|_states?|_state_dict)?")
 MOMENTS = {"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer"}
 
 
-def leaves(saved: Any, file: object) -> dict[Path, Any]:
+def leaves(saved: Any, file: object) -> dict[KeyPath, Any]:
     """Every tensor in nested dicts, by its keys. A tensor of a special kind stays an inert record."""
-    found: dict[Path, Any] = {}
-    pending: list[tuple[Path, Any]] = [((), saved)]
+    found: dict[KeyPath, Any] = {}
+    pending: list[tuple[KeyPath, Any]] = [((), saved)]
     seen = characters = 0
     while pending:
         path, value = pending.pop()
@@ -55,7 +55,7 @@ def plain(value: Any, name: str, file: object) -> LazyTensor:
     )
 
 
-def pick_weights(axes: Mapping[Path, int]) -> tuple[dict[str, Path], dict[str, str]]:
+def pick_weights(axes: Mapping[KeyPath, int]) -> tuple[dict[str, KeyPath], dict[str, str]]:
     """Name the tensors in the innermost dict that holds all matrices, and say why the others are left out."""
     own = [path for path in axes if not (path[-1] in MOMENTS or any(map(OPTIMIZER.fullmatch, path[:-1])))]
     homes = [path[:-1] for path in own if axes[path] > 1] or [path[:-1] for path in own]
@@ -70,7 +70,7 @@ def pick_weights(axes: Mapping[Path, int]) -> tuple[dict[str, Path], dict[str, s
     return names, dropped
 
 
-def weights_in(saved: Any, file: object) -> tuple[dict[str, LazyTensor], dict[str, Path], dict[str, str]]:
+def weights_in(saved: Any, file: object) -> tuple[dict[str, LazyTensor], dict[str, KeyPath], dict[str, str]]:
     """The weights by name, where each was nested, and what was left out."""
     found = {path: value for path, value in leaves(saved, file).items() if path}
     names, dropped = pick_weights({path: getattr(value, "ndim", 2) for path, value in found.items()})

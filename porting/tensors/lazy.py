@@ -128,7 +128,7 @@ class LazyTensor(ABC):
 
     def transpose(self, first: int = 0, second: int = 1) -> LazyTensor:
         first, second = first % self.ndim, second % self.ndim
-        return Transposed(_swapped(self.shape, first, second), self.dtype, self, first, second)
+        return SwappedAxes(_swapped(self.shape, first, second), self.dtype, self, first, second)
 
     def reorder_rows(self, period: int, picks: Sequence[int]) -> LazyTensor:
         """From each run of `period` rows, take the rows `picks` in that order."""
@@ -177,7 +177,7 @@ class Squeezed(LazyTensor):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Transposed(LazyTensor):
+class SwappedAxes(LazyTensor):
     base: LazyTensor
     first: int
     second: int

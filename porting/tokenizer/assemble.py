@@ -12,9 +12,9 @@ import tokenizers
 from tokenizers.processors import TemplateProcessing
 
 from porting.errors import BadInput
+from porting.modeling import tokenizers as library
 from porting.rules import Tokens
-from porting.target import tokenizers as library
-from porting.tokenizer.formats import ROLES, Original
+from porting.tokenizer.formats import ROLES, SourceTokenizer
 
 TEXTS = (
     "Most people don't port 12345 weights by hand.",
@@ -28,7 +28,7 @@ GENERIC_CLASS = "PreTrainedTokenizerFast"  # the one name that transformers 4 an
 
 
 @dataclass(frozen=True)
-class Tokenizer:
+class OutputTokenizer:
     files: Mapping[str, bytes]
     vocabulary: Mapping[str, int]
     ids: Mapping[str, int]
@@ -51,7 +51,7 @@ def end_of_turn_tokens(template: Any, vocabulary: Mapping[str, int]) -> list[str
     return [token for token in END_OF_TURN if token in text and token in vocabulary]
 
 
-def _with_tokens(original: Original, appended: list[str], renamed: Mapping[str, str]) -> Any:
+def _with_tokens(original: SourceTokenizer, appended: list[str], renamed: Mapping[str, str]) -> Any:
     backend = original.backend
     wanted = {n: token for n, token in original.added.items() if backend.token_to_id(token["content"]) != n}
     specials = [original.settings.get(f"{role}_token") for role in ROLES]
@@ -85,7 +85,7 @@ def _with_tokens(original: Original, appended: list[str], renamed: Mapping[str, 
 
 
 def _as_source(
-    original: Original, tokens: Tokens, backend: Any, ends: tuple[list[int], list[int]] | None
+    original: SourceTokenizer, tokens: Tokens, backend: Any, ends: tuple[list[int], list[int]] | None
 ) -> Callable[[str], list[int]]:
     """The source's encoder on the text between special tokens, as the source's own code does it."""
     if ends is None and not tokens.renamed:
@@ -106,13 +106,13 @@ def _as_source(
     return encode
 
 
-def assemble(original: Original, tokens: Tokens) -> Tokenizer:
+def assemble(original: SourceTokenizer, tokens: Tokens) -> OutputTokenizer:
     settings = dict(original.settings)
     if original.backend is None:  # a tokenizer that transformers implements in Python
         named = original.named
         ids = {role: number for role in ROLES if (number := getattr(named, f"{role}_token_id")) is not None}
         stops = [ids["eos"]] if "eos" in ids else []
-        return Tokenizer(
+        return OutputTokenizer(
             library.saved_files(named), named.get_vocab(), ids, stops, named.encode, named.encode, original.encoder
         )
 
@@ -155,7 +155,7 @@ def assemble(original: Original, tokens: Tokens) -> Tokenizer:
     if isinstance(settings.get("chat_template"), str):
         files["chat_template.jinja"] = settings.pop("chat_template").encode()
     files["tokenizer_config.json"] = (json.dumps(settings, indent=2, sort_keys=True) + "\n").encode()
-    return Tokenizer(
+    return OutputTokenizer(
         files,
         vocabulary,
         {role: vocabulary[settings[f"{role}_token"]] for role in ROLES if f"{role}_token" in settings},

@@ -13,10 +13,10 @@ import tokenizers
 
 from porting import maps
 from porting.errors import BadInput, PortError, cause_of
+from porting.modeling import tokenizers as library
 from porting.publishable import publishable
 from porting.rules import BareVocabulary, VocabularyFile
 from porting.storage import File, Folder
-from porting.target import tokenizers as library
 
 MAIN_FILES = (
     r"tokenizer\.json",
@@ -38,7 +38,7 @@ ROLE_SETTINGS = tuple(f"{role}_token" for role in ROLES)
 
 
 @dataclass
-class Original:
+class SourceTokenizer:
     label: str
     settings: dict[str, Any]
     """For tokenizer_config.json."""
@@ -65,7 +65,9 @@ class Hints:
     """In the terms of tokenizer_config.json, which wins."""
 
 
-def find_tokenizer(folders: Iterable[Folder], file: str | None = None, hints: Hints | None = None) -> Original | None:
+def find_tokenizer(
+    folders: Iterable[Folder], file: str | None = None, hints: Hints | None = None
+) -> SourceTokenizer | None:
     for folder in folders:
         names = [file] if file and file != "tokenizer_config.json" else []
         if names := names or [found[0] for pattern in MAIN_FILES for found in folder.files_like(pattern)[-1:]]:
@@ -107,8 +109,8 @@ def _settings(folder: Folder) -> tuple[dict[str, Any], dict[int, dict[str, Any]]
     return publishable(settings) | ({"chat_template": template} if template else {}), added
 
 
-def _read(folder: Folder, name: str, hints: Hints) -> Original:
-    original = Original(str(folder), *_settings(folder))
+def _read(folder: Folder, name: str, hints: Hints) -> SourceTokenizer:
+    original = SourceTokenizer(str(folder), *_settings(folder))
     named = original.settings.get("tokenizer_class", "")
     own_files = {found[0] for found in folder.files_like(OWN_FILES)}
     if name.startswith("tekken"):
@@ -133,7 +135,7 @@ def _read(folder: Folder, name: str, hints: Hints) -> Original:
     return original
 
 
-def _complete(original: Original, kind: VocabularyFile, vocabulary: Mapping[Any, int], hints: Hints) -> None:
+def _complete(original: SourceTokenizer, kind: VocabularyFile, vocabulary: Mapping[Any, int], hints: Hints) -> None:
     """Add the tokens that only the tokenizer's code has."""
     if original.added:
         return
@@ -152,7 +154,7 @@ def _complete(original: Original, kind: VocabularyFile, vocabulary: Mapping[Any,
     original.stops = list(completion.stops)
 
 
-def _read_sentencepiece(original: Original, content: bytes) -> None:
+def _read_sentencepiece(original: SourceTokenizer, content: bytes) -> None:
     import sentencepiece
 
     model, settings = sentencepiece.SentencePieceProcessor(model_proto=content), original.settings
@@ -181,7 +183,7 @@ def _tiktoken_encoder(ranks: dict[bytes, int], pattern: str, offset: int = 0) ->
     return lambda text: [rank + offset for rank in encoding.encode_ordinary(text)]
 
 
-def _read_tiktoken(original: Original, content: bytes, hints: Hints) -> None:
+def _read_tiktoken(original: SourceTokenizer, content: bytes, hints: Hints) -> None:
     ranks = {base64.b64decode(token): int(rank) for token, rank in map(bytes.split, filter(None, content.splitlines()))}
     if sorted(ranks.values()) != list(range(len(ranks))) or any(bytes([byte]) not in ranks for byte in range(256)):
         raise ValueError("tokens are missing")
@@ -191,7 +193,7 @@ def _read_tiktoken(original: Original, content: bytes, hints: Hints) -> None:
     original.ends = _ends(original.settings, adds_bos=True)
 
 
-def _read_tekken(original: Original, folder: Folder, name: str) -> None:
+def _read_tekken(original: SourceTokenizer, folder: Folder, name: str) -> None:
     tekken = folder.settings(name)
     specials, size = (tekken["config"][key] for key in ("default_num_special_tokens", "default_vocab_size"))
     ranks = {base64.b64decode(entry["token_bytes"]): entry["rank"] for entry in tekken["vocab"][: size - specials]}
@@ -207,7 +209,7 @@ def _read_tekken(original: Original, folder: Folder, name: str) -> None:
     original.ends = _ends(original.settings, adds_bos=True)
 
 
-def _read_through_transformers(original: Original, folder: Folder, name: str) -> None:
+def _read_through_transformers(original: SourceTokenizer, folder: Folder, name: str) -> None:
     settings, is_whole = original.settings, name.endswith(".json") and not name.startswith("vocab")
     names = [] if is_whole else [name, *(found[0] for found in folder.files_like(COMPANIONS))]
     files = {name: folder.content(folder.confined(name)) for name in names}

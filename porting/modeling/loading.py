@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import transformers
 
-from porting.target.classes import Architecture
+from porting.modeling.classes import Architecture
 
 
 @contextmanager

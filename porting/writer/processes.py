@@ -15,7 +15,7 @@ from porting.errors import EnvironmentFailure
 Advance = Callable[[int], None]
 
 
-class Team:
+class ProcessGroup:
     """One process alone."""
 
     rank, size = 0, 1
@@ -43,7 +43,7 @@ class Team:
         """Wait for the first process to finish. A node that left early could take the launcher's rendezvous with it."""
 
 
-class LaunchedTeam(Team):
+class LaunchedGroup(ProcessGroup):
     def __init__(self) -> None:
         from accelerate import PartialState
 
@@ -95,5 +95,5 @@ class LaunchedTeam(Team):
         self._state.destroy_process_group()
 
 
-def team_for(launched: bool) -> Team:
-    return LaunchedTeam() if launched else Team()
+def process_group(launched: bool) -> ProcessGroup:
+    return LaunchedGroup() if launched else ProcessGroup()

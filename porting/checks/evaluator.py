@@ -34,7 +34,7 @@ def _reference(inputs: Inputs, arithmetic: Arithmetic) -> Recorded | OtherModel 
 
 
 @dataclass
-class Bench:
+class Evaluator:
     options: Options
     arithmetic: Arithmetic
     reference: Recorded | OtherModel | None
@@ -44,7 +44,7 @@ class Bench:
 
     @classmethod
     @contextmanager
-    def open(cls, inputs: Inputs) -> Iterator[Bench]:
+    def open(cls, inputs: Inputs) -> Iterator[Evaluator]:
         """Reads --reference and --dataset at once, so that a mistake in them shows before the long work."""
         options = inputs.options
         with Arithmetic.open(options, inputs.threads) as arithmetic:

@@ -22,13 +22,13 @@ from transformers.core_model_loading import (
 from transformers.initialization import no_init_weights
 
 from porting.errors import MALFORMED, BadInput, cause_of
-from porting.target.traced import Traced
+from porting.modeling.symbolic import Symbolic
 from porting.tensors import Constant, LazyTensor
 
 COMPUTED = re.compile(r"(.*\.)?(rotary_emb\.inv_freq|position_ids|(attn|attention)\.(masked_)?bias)")
 
 
-class Target:
+class MetaModel:
     """Names in memory are those of `state_dict()`. Names on disk are those that transformers 4 and 5 both load."""
 
     def __init__(self, model: Any, dtype: torch.dtype = torch.float32) -> None:
@@ -41,7 +41,7 @@ class Target:
         model._weight_conversions = get_model_conversion_mapping(model, add_legacy=False) or None
 
     @classmethod
-    def build(cls, model_class: Any, config: Any, dtype: torch.dtype = torch.float32) -> Target:
+    def build(cls, model_class: Any, config: Any, dtype: torch.dtype = torch.float32) -> MetaModel:
         try:
             with torch.device("meta"), no_init_weights():
                 return cls(model_class._from_config(copy.deepcopy(config), dtype=dtype), dtype)
@@ -54,10 +54,10 @@ class Target:
         kept = list(self.model._get_dtype_plan(self.dtype))
         keeps = build_glob_alternation(kept)[0].search if kept else lambda name: False
         placeholders = {
-            name: Traced(Constant(tuple(tensor.shape), torch.float32 if keeps(name) else tensor.dtype))
+            name: Symbolic(Constant(tuple(tensor.shape), torch.float32 if keeps(name) else tensor.dtype))
             for name, tensor in self.memory.items()
         }
-        return {name: traced.lazy for name, traced in self.to_disk(placeholders).items()}
+        return {name: symbolic.lazy for name, symbolic in self.to_disk(placeholders).items()}
 
     @cached_property
     def ties(self) -> dict[str, str]:
@@ -87,10 +87,10 @@ class Target:
         renamed, pattern = self._memory_name(name)
         if pattern or renamed not in self.memory:
             return name
-        names = list(self.to_disk({renamed: Traced(Constant(tuple(self.memory[renamed].shape), self.dtype))}))
+        names = list(self.to_disk({renamed: Symbolic(Constant(tuple(self.memory[renamed].shape), self.dtype))}))
         return names[0] if len(names) == 1 else name
 
-    def to_disk(self, tensors: Mapping[str, Traced]) -> dict[str, Traced]:
+    def to_disk(self, tensors: Mapping[str, Symbolic]) -> dict[str, Symbolic]:
         try:
             return revert_weight_conversion(self.model, dict(tensors))
         except MALFORMED as error:
@@ -99,19 +99,19 @@ class Target:
                 "Use `port-model merge`, then load and save its result with transformers."
             ) from error
 
-    def to_memory(self, tensors: Mapping[str, LazyTensor]) -> dict[str, Traced]:
+    def to_memory(self, tensors: Mapping[str, LazyTensor]) -> dict[str, Symbolic]:
         """What `from_pretrained` makes of these tensors. Those that it cannot use are left out."""
-        loaded: dict[str, Traced] = {}
+        loaded: dict[str, Symbolic] = {}
         groups: dict[str, Any] = {}
         converter_for = {pattern: entry for entry in self._converters for pattern in entry.source_patterns}
         for name in sorted(tensors, key=dot_natural_key):
-            (renamed, pattern), traced = self._memory_name(name), Traced(tensors[name], (name,))
+            (renamed, pattern), symbolic = self._memory_name(name), Symbolic(tensors[name], (name,))
             if renamed in self.memory and pattern is None:
-                loaded.setdefault(renamed, traced)
+                loaded.setdefault(renamed, symbolic)
             elif renamed in self.memory:
                 if renamed not in groups:
                     groups[renamed] = copy.deepcopy(converter_for[pattern])
-                groups[renamed].add_tensor(renamed, name, pattern, traced)
+                groups[renamed].add_tensor(renamed, name, pattern, symbolic)
         for renamed, converter in groups.items():
             try:
                 made = converter.convert(renamed, model=self.model, config=self.model.config)

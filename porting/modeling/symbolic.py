@@ -13,7 +13,7 @@ from porting.tensors import LazyTensor, join
 
 
 @dataclass(frozen=True, eq=False)
-class Traced:
+class Symbolic:
     lazy: LazyTensor
     sources: tuple[str, ...] = ()
 
@@ -27,7 +27,7 @@ class Traced:
             return cls(join([part.lazy.cast(dtype) for part in parts], axis), sources)
         return getattr(args[0], function.__name__)(*args[1:], **(kwargs or {}))
 
-    def _as(self, lazy: LazyTensor) -> Traced:
+    def _as(self, lazy: LazyTensor) -> Symbolic:
         return replace(self, lazy=lazy)
 
     @property
@@ -45,28 +45,28 @@ class Traced:
     def size(self, dim: int) -> int:
         return self.lazy.shape[dim]
 
-    def contiguous(self) -> Traced:
+    def contiguous(self) -> Symbolic:
         return self
 
-    def split(self, sizes: int | Sequence[int], dim: int = 0) -> list[Traced]:
+    def split(self, sizes: int | Sequence[int], dim: int = 0) -> list[Symbolic]:
         if isinstance(sizes, int):
             sizes = [min(sizes, self.size(dim) - start) for start in range(0, self.size(dim), sizes)]
         return [self._as(part) for part in self.lazy.split(sizes, dim)]
 
-    def chunk(self, chunks: int, dim: int = 0) -> list[Traced]:
+    def chunk(self, chunks: int, dim: int = 0) -> list[Symbolic]:
         return self.split(-(-self.size(dim) // chunks), dim)
 
-    def squeeze(self, dim: int) -> Traced:
+    def squeeze(self, dim: int) -> Symbolic:
         return self._as(self.lazy.select(0, dim % self.ndim)) if self.size(dim) == 1 else self
 
-    def unsqueeze(self, dim: int) -> Traced:
+    def unsqueeze(self, dim: int) -> Symbolic:
         dim %= self.ndim + 1
         return self.reshape(*self.shape[:dim], 1, *self.shape[dim:])
 
-    def transpose(self, dim0: int, dim1: int) -> Traced:
+    def transpose(self, dim0: int, dim1: int) -> Symbolic:
         return self._as(self.lazy.transpose(dim0, dim1))
 
-    def reshape(self, *shape: Any) -> Traced:
+    def reshape(self, *shape: Any) -> Symbolic:
         return self._as(self.lazy.reshape(shape if isinstance(shape[0], int) else tuple(shape[0])))
 
     view = reshape

@@ -3,7 +3,7 @@
 from porting.containers.numpy_files import read_npy
 from porting.containers.torch_file import read_torch
 from porting.errors import BadInput
-from porting.sources.base import Rank, Request, Saved, Source, counted, numbered_files, require_same
+from porting.sources.base import Format, Rank, RawCheckpoint, Request, counted, numbered_files, require_same
 from porting.sources.state import leaves, training_args, weights_in
 
 RANK = r"mp_rank_(\d+)(_\d+)?_model_states\.pt"
@@ -11,13 +11,13 @@ ARRAY = r"(backbone\..+)\.npy"
 rank_file = "mp_rank_{:02d}_model_states.pt".format
 
 
-def read(request: Request) -> Saved | None:
+def read(request: Request) -> RawCheckpoint | None:
     folder = request.folder
     if request.points_at(ARRAY):
         names = folder.files_like(ARRAY)
         files = folder.files(found[0] for found in names)
         arrays = {found[1]: read_npy(file) for found, file in zip(names, files)}
-        return Saved("codegeex", "CodeGeeX as .npy files", [Rank(folder.name, arrays)], files)
+        return RawCheckpoint("codegeex", "CodeGeeX as .npy files", [Rank(folder.name, arrays)], files)
     if not request.points_at(RANK):
         return None
     example = folder.files_like(RANK)[0]
@@ -33,7 +33,7 @@ def read(request: Request) -> Saved | None:
     require_same("iteration", [(file, state.get("iteration")) for file, state in zip(files, states)])
     models = [{key: state[key] for key in ("module", "model") if key in state} for state in states]
     found = [weights_in(model, file) for file, model in zip(files, models)]
-    return Saved(
+    return RawCheckpoint(
         "codegeex",
         f"CodeGeeX, {counted(len(files), 'rank')}",
         [Rank(file.name, tensors) for file, (tensors, _, _) in zip(files, found)],
@@ -46,4 +46,4 @@ def read(request: Request) -> Saved | None:
     )
 
 
-SOURCE = Source("CodeGeeX", "CodeGeeX-13B's tensor-parallel ranks and .npy folders", f"{RANK}|{ARRAY}", read)
+FORMAT = Format("CodeGeeX", "CodeGeeX-13B's tensor-parallel ranks and .npy folders", f"{RANK}|{ARRAY}", read)
