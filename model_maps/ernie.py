@@ -1,11 +1,31 @@
 """ERNIE 4.5, dense and MoE, from Paddle."""
 
+from functools import partial
 from typing import Any
+
+import torch
+from torch import Tensor
 
 from model_maps import decoder as to
 from model_maps import paddle
 from model_maps.paddle import GATE_UP_OUTPUTS, INPUTS, LAYER, OUTPUTS, T
-from porting.rules import COPIES, Cut, Derived, Dialect, Drop, Facts, Fill, Fused, Read, Rule, Unsupported, zeros
+from model_maps.positions import rope_for
+from porting.reference import Batch, Params, Weights
+from porting.rules import (
+    COPIES,
+    Cut,
+    Derived,
+    Dialect,
+    Drop,
+    Facts,
+    Fill,
+    Fused,
+    Read,
+    Rule,
+    TensorNames,
+    Unsupported,
+    zeros,
+)
 
 MOE = to.is_a("Ernie4_5_Moe")
 EXPERT, TO_EXPERT = LAYER + "mlp.experts.{e}.", to.LAYER + "mlp.experts.{e}."
@@ -13,7 +33,7 @@ SHARED, TO_SHARED = LAYER + "mlp.shared_experts.", to.LAYER + "mlp.shared_expert
 BIAS = "mlp.moe_statics.e_score_correction_bias"
 STACKED_QKV = Cut(-1, parts=to.qkv)
 MTP = "{model}.mtp_block.{n}."
-PREDICTS_AHEAD = "multi-token prediction, which transformers does not run; `port-model merge` keeps it"
+predicts_ahead = partial(Drop, reason="multi-token prediction, which transformers does not run", trained=True)
 
 
 def stacks_qkv(facts: Facts) -> bool:
@@ -37,6 +57,32 @@ def last_moe_layer(facts: Facts) -> int:
     return facts["num_hidden_layers"] - 1 if recorded == -1 else recorded
 
 
+# The reference, after ERNIEKit's modeling_moe.py.
+
+
+def mlp(module: Weights, x: Tensor, params: Params) -> Tensor:
+    if not module.has("gate"):
+        return paddle.feed_forward(module, x)
+    scores = module.linear(x, "gate", turned=True).softmax(-1)
+    bias = "moe_statics.e_score_correction_bias"
+    preferences = scores + module.tensor(bias) if module.has(bias) else scores
+    _, chosen = torch.topk(preferences, params.setting("moe_k", "moe_k", "moe_topk", absent=2))
+    shares = scores.gather(1, chosen)
+    shares = shares / shares.sum(-1, keepdim=True)
+    experts = module.layers("experts")
+    mixed = module.mix_experts(x, chosen, shares, len(experts), lambda n, y: paddle.feed_forward(experts[n], y))
+    shared = module.at("shared_experts")
+    return mixed + paddle.feed_forward(shared, x) if shared.ranks else mixed
+
+
+def forward(model: Weights, batch: Batch, params: Params) -> Tensor:
+    rope = rope_for(params, batch["position_ids"], paddle.head_size_of(params), paddle.theta_of(params))
+    heads = params.setting("num_attention_heads")
+    shares_keys = params.setting("num_key_value_heads", absent=heads) < heads
+    decoder = paddle.Decoder(params, rope.pairs, partial(mlp, params=params), shares_keys and model.has("ernie.norm"))
+    return decoder.logits(model, model.at("ernie", "model"), batch["input_ids"])
+
+
 ERNIE = Dialect(
     "ernie",
     Rule(LAYER + "self_attn.qkv_proj", (to.Q, to.K, to.V), STACKED_QKV, (T, Fused(to.qkv)), when=stacks_qkv),
@@ -50,15 +96,17 @@ ERNIE = Dialect(
     Rule(SHARED + "up_gate_proj", (TO_SHARED + "gate_proj", TO_SHARED + "up_proj"), GATE_UP_OUTPUTS, (T, Fused((1, 1)))),
     Rule(SHARED + "down_proj", TO_SHARED + "down_proj", INPUTS, T),
     Rule(SHARED + "{matrix}", TO_SHARED + "{matrix}", OUTPUTS, T),
-    Drop(MTP + "self_attn.qkv_proj", PREDICTS_AHEAD, STACKED_QKV, when=stacks_qkv),
-    Drop(MTP + "mlp.up_gate_proj", PREDICTS_AHEAD, GATE_UP_OUTPUTS),
-    Drop((MTP + "self_attn.o_proj", MTP + "mlp.down_proj"), PREDICTS_AHEAD, INPUTS),
-    Drop((MTP + "self_attn.{matrix}", MTP + "mlp.{matrix}"), PREDICTS_AHEAD, OUTPUTS),
-    Drop("{model}.mtp_linear_proj.{n}", PREDICTS_AHEAD, OUTPUTS, when=mtp_projection_is_cut),
-    Drop((MTP + "{norm}", "{model}.mtp_linear_proj.{n}", "{model}.mtp_emb_norm.{n}", "{model}.mtp_hidden_norm.{n}"), PREDICTS_AHEAD, COPIES),
+    predicts_ahead(MTP + "self_attn.qkv_proj", ranks=STACKED_QKV, when=stacks_qkv),
+    predicts_ahead(MTP + "mlp.up_gate_proj", ranks=GATE_UP_OUTPUTS),
+    predicts_ahead((MTP + "self_attn.o_proj", MTP + "mlp.down_proj"), ranks=INPUTS),
+    predicts_ahead((MTP + "self_attn.{matrix}", MTP + "mlp.{matrix}"), ranks=OUTPUTS),
+    predicts_ahead("{model}.mtp_linear_proj.{n}", ranks=OUTPUTS, when=mtp_projection_is_cut),
+    predicts_ahead((MTP + "{norm}", "{model}.mtp_linear_proj.{n}", "{model}.mtp_emb_norm.{n}", "{model}.mtp_hidden_norm.{n}"), ranks=COPIES),
     about="ERNIE 4.5, dense and MoE, from Paddle",
     recognises=lambda facts: paddle.family(facts).startswith("ernie") and facts.has("{model}.embed_tokens"),
     architecture=Derived(lambda facts: "Ernie4_5_MoeForCausalLM" if facts.has(LAYER + "mlp.gate") else "Ernie4_5ForCausalLM"),
+    known_by=[TensorNames("paddle", "ernie.{rest}")],
+    reference=forward,
     rank_count=paddle.rank_count,
     config={
         **paddle.CONFIG,

@@ -1,6 +1,10 @@
 """CodeGeeX2 and 4, and other models in ChatGLM's layout, as transformers' own GLM."""
 
+from torch import Tensor
+
 from model_maps import decoder as to
+from model_maps.positions import rope_for
+from porting.reference import Batch, Params, Weights, attention, rms_norm, split_fused, split_heads, swiglu
 from porting.rules import Assumed, Choice, Derived, Dialect, Drop, Facts, Fused, Only, Read, Rule, Tokens
 
 LAYER = "transformer.encoder.layers.{n}."
@@ -50,6 +54,42 @@ def tokens(facts: Facts) -> Tokens:
     return Tokens(appended, renamed, prefix=("[gMASK]", "<sop>"), pad_with_unknown=True, stops=stops)
 
 
+# The reference, after modeling_chatglm.py.
+
+
+def self_attention(module: Weights, x: Tensor, positions: Tensor, params: Params) -> Tensor:
+    heads = params.setting("num_attention_heads")
+    fused = module.linear(x, "query_key_value")
+    if params.get("multi_query_attention"):
+        kv_heads = params.setting("num_key_value_heads", "multi_query_group_num")
+        parts = split_fused(fused, (heads, kv_heads, kv_heads))
+    else:
+        parts = split_fused(fused, (1, 1, 1), groups=heads)
+    head_size = parts[0].shape[-1] // heads
+    q, k, v = (split_heads(part, head_size) for part in parts)
+    stretch = params.get("rope_ratio") or 1
+    if params.given.get("rope_ratio_scales") == "positions":
+        rope = rope_for(params, positions, head_size // 2, 1e4, {"rope_type": "linear", "factor": stretch})
+    else:
+        rope = rope_for(params, positions, head_size // 2, 1e4 * stretch)
+    return module.linear(attention(rope.pairs(q), rope.pairs(k), v), "dense")
+
+
+def forward(model: Weights, batch: Batch, params: Params) -> Tensor:
+    body = model.at("transformer")
+    eps = params.setting("rms_norm_eps", "layernorm_epsilon", absent=1e-5)
+    x = model.note("embedding", body.lookup(batch["input_ids"], "embedding.word_embeddings"))
+    for layer in body.layers("encoder.layers"):
+        normed = rms_norm(x, layer.tensor("input_layernorm"), eps)
+        x = x + layer.note(
+            "attention", self_attention(layer.at("self_attention"), normed, batch["position_ids"], params)
+        )
+        normed = rms_norm(x, layer.tensor("post_attention_layernorm"), eps)
+        hidden = swiglu(*layer.linear(normed, "mlp.dense_h_to_4h").chunk(2, -1))
+        x = x + layer.note("mlp", layer.linear(hidden, "mlp.dense_4h_to_h"))
+    return body.linear(rms_norm(x, body.tensor("encoder.final_layernorm"), eps), "output_layer")
+
+
 CHATGLM = Dialect(
     "chatglm",
     Rule("transformer.embedding.word_embeddings", to.EMBEDDING),
@@ -66,6 +106,7 @@ CHATGLM = Dialect(
     architecture="GlmForCausalLM",
     own_config=lambda config: "padded_vocab_size" in config,
     tokens=tokens,
+    reference=forward,
     facts={
         "rope_ratio_scales": Choice(["positions", "base"], "ChatGLM2 and later releases read rope_ratio differently", known_meaning),
         "role_tokens": Derived(has_roles, "the tokenizer's code or name"),

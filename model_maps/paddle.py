@@ -1,8 +1,15 @@
 """What Paddle's Llama, Qwen2 and ERNIE share: transformers' names under another prefix, stored as [in, out]."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from model_maps import decoder as to
+from model_maps.positions import window_for
+from porting.reference import Params, Weights, attention, rms_norm, split_fused, split_heads, swiglu
 from porting.rules import Cut, Derived, Facts, Fused, Read, Rule, Transposed
 
 LAYER = "{model}.layers.{n}."
@@ -83,3 +90,72 @@ def rank_count(facts: Facts) -> int | None:
     if "num_attention_heads" not in {*facts.settings, *facts.given}:
         return None
     return to.heads(facts) * facts["head_dim"] // facts.shape(LAYER + "self_attn.o_proj.weight")[0]
+
+
+# What the references share, after PaddleNLP's modeling.py. Every matrix is stored as [in, out].
+
+
+def theta_of(params: Params) -> float:
+    return params.get("rope_parameters", {}).get("rope_theta") or params.get("rope_theta", 1e4)
+
+
+def head_size_of(params: Params) -> int:
+    return params.setting("head_dim") or params.setting("hidden_size") // params.setting("num_attention_heads")
+
+
+def feed_forward(module: Weights, x: Tensor) -> Tensor:
+    hidden = []
+    for rank in module.ranks:
+        if rank.has("gate_proj"):
+            gate, up = rank.linear(x, "gate_proj", turned=True), rank.linear(x, "up_proj", turned=True)
+        else:
+            gate, up = rank.linear(x, "gate_up_fused_proj", "up_gate_proj", turned=True).chunk(2, -1)
+        hidden.append(swiglu(gate, up))
+    return module.row_parallel(torch.cat(hidden, -1), "down_proj", turned=True)
+
+
+@dataclass(frozen=True)
+class Decoder:
+    params: Params
+    rotate: Callable[[Tensor], Tensor]
+    mlp: Callable[[Weights, Tensor], Tensor] = feed_forward
+    stacks_qkv: bool = False
+    """Each rank's fused matrix has all its queries first, and does not go key/value head by key/value head."""
+
+    def projections(self, module: Weights, x: Tensor) -> list[Tensor]:
+        heads = self.params.setting("num_attention_heads")
+        kv_heads = self.params.setting("num_key_value_heads", absent=heads)
+        if module.has("qkv_proj"):
+            groups = 1 if self.stacks_qkv else kv_heads // len(module.ranks)
+            fused = [rank.linear(x, "qkv_proj", turned=True) for rank in module.ranks]
+            by_rank = [split_fused(outputs, (heads, kv_heads, kv_heads), groups) for outputs in fused]
+            return [torch.cat(part, -1) for part in zip(*by_rank)]
+        is_whole = module.lazy("k_proj").shape[1] == kv_heads * head_size_of(self.params)
+        project = module.linear if is_whole else module.column_parallel  # heads that the ranks do not divide stay whole
+        q = module.column_parallel(x, "q_proj", turned=True)
+        return [q, project(x, "k_proj", turned=True), project(x, "v_proj", turned=True)]
+
+    def self_attention(self, module: Weights, x: Tensor, window: int | None) -> Tensor:
+        q, k, v = (split_heads(part, head_size_of(self.params)) for part in self.projections(module, x))
+        return module.row_parallel(attention(self.rotate(q), self.rotate(k), v, window=window), "o_proj", turned=True)
+
+    def head(self, model: Weights, body: Weights, x: Tensor) -> Tensor:
+        """A tied head is stored as the embedding is."""
+        is_tied = (self.params.recorded or self.params.given).get("tie_word_embeddings")
+        module, name = (model, "lm_head") if model.has("lm_head") else (body, "embed_tokens")
+        turned = name == "lm_head" and not is_tied
+        is_whole = module.lazy(name).shape[1 if turned else 0] == self.params.setting("vocab_size")
+        return module.linear(x, name, turned=turned) if is_whole else module.column_parallel(x, name, turned=turned)
+
+    def logits(self, model: Weights, body: Weights, ids: Tensor) -> Tensor:
+        eps = self.params.setting("rms_norm_eps", absent=1e-6)
+        window = window_for(model, self.params)
+        is_whole = body.lazy("embed_tokens").shape[0] == self.params.setting("vocab_size")
+        x = body.lookup(ids, "embed_tokens") if is_whole else body.lookup_in_rows(ids, "embed_tokens")
+        model.note("embedding", x)
+        for layer in body.layers("layers"):
+            normed = rms_norm(x, layer.tensor("input_layernorm"), eps)
+            x = x + layer.note("attention", self.self_attention(layer.at("self_attn"), normed, window))
+            normed = rms_norm(x, layer.tensor("post_attention_layernorm"), eps)
+            x = x + layer.note("mlp", self.mlp(layer.at("mlp"), normed))
+        return self.head(model, body, rms_norm(x, body.tensor("norm"), eps))

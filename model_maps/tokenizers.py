@@ -1,6 +1,6 @@
-"""Special tokens that a family's tokenizer has only in its code."""
+"""What tokenizers have only in their code: a family's special tokens, and the habits of a class."""
 
-from porting.rules import BareVocabulary, Completion, TokenizerFamily, VocabularyFile
+from porting.rules import BareVocabulary, Completion, TokenizerClass, TokenizerFamily, VocabularyFile
 
 LLAMA_3_NAMED = {
     0: "begin_of_text",
@@ -54,3 +54,5 @@ def qwen(bare: BareVocabulary) -> Completion | None:
 
 LLAMA_3 = TokenizerFamily("llama3", llama_3)
 QWEN = TokenizerFamily("qwen", qwen)
+LLAMA_CLASS = TokenizerClass("LlamaTokenizer", r"(?i)llama.*", VocabularyFile.SENTENCEPIECE, rebuilds=True)
+GPT_2_CLASS = TokenizerClass("GPT2Tokenizer", r"GPT2Tokenizer(Fast)?", VocabularyFile.MERGES)

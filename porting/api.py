@@ -17,7 +17,6 @@ from porting.options import (
     PortOptions,
     PushOptions,
 )
-from porting.quiet import quiet
 from porting.report import Report
 
 if TYPE_CHECKING:
@@ -31,8 +30,7 @@ def _call(given: Mapping[str, Any], allowed: Any) -> Iterator[Options]:
     if unknown := sorted(given.keys() - known):
         raise TypeError(f"There is no option {unknown[0]!r} here.{did_you_mean(unknown[0], sorted(known))}")
     try:
-        with quiet():
-            yield Options(**given)
+        yield Options(**given)
     except OSError as error:
         failure: PortError = EnvironmentFailure(
             f"{cause_of(error)}. Put that right and run again; finished shards are kept."

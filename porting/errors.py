@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import struct
+import traceback
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
@@ -37,6 +38,14 @@ class Damaged(BadInput):
     """The files are not as they were saved, so nothing that was written from them may be kept."""
 
 
+class MapError(BadInput):
+    """A map's own code raised, or breaks a rule of the vocabulary. The message gives its file and line."""
+
+
+class ShapeError(ValueError):
+    """A tensor's shape does not allow what is asked of it. Whoever knows the tensor's name reports it."""
+
+
 class EnvironmentFailure(PortError):
     """The disk, the network or a permission stood in the way."""
 
@@ -64,8 +73,26 @@ def damaged(what: object, cause: str) -> Damaged:
 
 
 def cause_of(error: BaseException) -> str:
-    text = f"{error} is absent" if isinstance(error, KeyError) else str(error) or type(error).__name__
-    return " ".join(text.split())[:400]
+    if isinstance(error, KeyError):
+        return shortened(f"{error} is absent", 400)
+    return shortened(str(error) or type(error).__name__, 400)
+
+
+def shortened(value: object, most: int = 200) -> str:
+    """On one line, and cut between words if it is long."""
+    text = " ".join(str(value).split())
+    if len(text) <= most:
+        return text
+    whole_words, _, _ = text[:most].rpartition(" ")
+    return f"{whole_words or text[:most]} ..."
+
+
+def place_of(error: BaseException, outside: Iterable[str] = ()) -> str:
+    """The file and line that raised. The last line whose file begins with none of `outside` is preferred."""
+    frames = traceback.extract_tb(error.__traceback__)
+    frames_outside = [frame for frame in frames if not frame.filename.startswith(tuple(outside))]
+    frame = (frames_outside or frames)[-1]
+    return f"{frame.filename}, line {frame.lineno}"
 
 
 @contextmanager
@@ -79,9 +106,16 @@ def reading(what: object, kind: str) -> Iterator[None]:
 
 def some(names: Iterable[object], most: int = 6) -> str:
     listed = [str(name) for name in names]
-    return ", ".join(listed[:most]) + (f" and {len(listed) - most} more" if len(listed) > most else "")
+    shown = ", ".join(listed[:most])
+    if len(listed) > most:
+        return f"{shown} and {len(listed) - most} more"
+    return shown
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     close = difflib.get_close_matches(word, list(known), n=1)
     return f" Did you mean {close[0]}?" if close else ""
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"

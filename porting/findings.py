@@ -94,5 +94,10 @@ class Findings:
     def ok(self) -> bool:
         return not self.problems and all(check.status != "failed" for check in self.checks)
 
+    @property
+    def logits_were_compared(self) -> bool:
+        """With the source's or with a reference, and found equal."""
+        return any(check.name in ("logits", "reference") and check.status == "passed" for check in self.checks)
+
     def check(self, name: str) -> Check | None:
         return next((check for check in self.checks if check.name == name), None)

@@ -7,20 +7,22 @@ import traceback
 from functools import cache
 from importlib.metadata import entry_points
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from porting.errors import BadInput, PortError, cause_of, did_you_mean
+from porting.errors import BadInput, MapError, cause_of, did_you_mean
 from porting.options import PathLike
-from porting.rules import Dialect, TokenizerFamily
+from porting.rules import Dialect, OldSpelling, TokenizerClass, TokenizerFamily
 
 ENTRY_POINT_GROUP = "port_model.maps"
+KINDS = (Dialect, TokenizerFamily, TokenizerClass, OldSpelling)
+Kind = TypeVar("Kind")
 
 
 def _offered_by(loaded: Any) -> list[Any]:
     """An entry point names a dialect, a module, or a package. Model code in it is not imported."""
-    if isinstance(loaded, Dialect | TokenizerFamily):
+    if isinstance(loaded, KINDS):
         return [loaded]
-    offered = [value for value in vars(loaded).values() if isinstance(value, Dialect | TokenizerFamily)]
+    offered = [value for value in vars(loaded).values() if isinstance(value, KINDS)]
     for module in pkgutil.iter_modules(getattr(loaded, "__path__", [])):
         if not module.name.startswith("modeling_"):
             offered += _offered_by(importlib.import_module(f"{loaded.__name__}.{module.name}"))
@@ -34,12 +36,12 @@ def _offered() -> list[Any]:
     return list(dict.fromkeys(value for point in points for value in _offered_by(point.load())))
 
 
+def offered(kind: type[Kind]) -> list[Kind]:
+    return [value for value in _offered() if isinstance(value, kind)]
+
+
 def installed() -> list[Dialect]:
-    return [value for value in _offered() if isinstance(value, Dialect)]
-
-
-def tokenizer_families() -> list[TokenizerFamily]:
-    return [value for value in _offered() if isinstance(value, TokenizerFamily)]
+    return offered(Dialect)
 
 
 def chosen(name_or_file: PathLike) -> Dialect:
@@ -53,12 +55,10 @@ def chosen(name_or_file: PathLike) -> Dialect:
         )
     try:
         defined = runpy.run_path(str(path)).values()
-    except PortError:
-        raise
     except Exception as error:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
         where = f"{path}, line {lines[-1]}" if lines else path
-        raise BadInput(f"{where}: {type(error).__name__}: {cause_of(error)}. Correct the map.") from error
+        raise MapError(f"{where}: {type(error).__name__}: {cause_of(error)}. Correct the map.") from error
     own = [value for value in defined if isinstance(value, Dialect) and value not in installed()]
     if len(own) != 1:
         raise BadInput(f"{path}: it must define one Dialect, and defines {len(own)}. See docs/maps.md.")

@@ -13,6 +13,7 @@ from porting.errors import BadInput
 PathLike = str | os.PathLike[str]
 Progress = Callable[[str, int, int], None]
 """Called with a stage's name, the bytes done and the bytes in all. The total is 0 where it is unknown."""
+UNIT_POWERS = {"k": 1, "m": 2, "g": 3, "t": 4}
 DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
 
@@ -156,7 +157,11 @@ def _listed(names: Sequence[str]) -> list[str]:
 
 def _bytes(size: int | str) -> int:
     found = re.fullmatch(r"(\d+\.?\d*) *(?:([kmgt])(i)?)?b?", str(size).strip().lower())
-    count = int(float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " ")) if found else 0
+    count = 0
+    if found:
+        number, unit, is_binary = found.groups()
+        step = 1024 if is_binary else 1000
+        count = int(float(number) * step ** UNIT_POWERS.get(unit, 0))
     if count < 1:
         raise BadInput(f"--max-shard-size {size} is not a size. Write it as 5GB, 500MB or 2GiB.")
     return count

@@ -45,7 +45,12 @@ class Report(Findings):
         """Read a `port_report.json`, or the one in a folder."""
         path = Path(path, FILE_NAME) if Path(path).is_dir() else Path(path)
         with reading(path, "a port-model report"):
-            values = json.loads(path.read_text(encoding="utf-8-sig"))
+            return cls.parse(path.read_text(encoding="utf-8-sig"), path)
+
+    @classmethod
+    def parse(cls, text: str, path: object) -> Report:
+        with reading(path, "a port-model report"):
+            values = json.loads(text)
             if values["format_version"] > FORMAT_VERSION:
                 raise BadInput(f"{path}: a later release of port-model wrote it. Upgrade port-model.")
             report = cls(**{field.name: values[field.name] for field in fields(cls) if field.name in values})

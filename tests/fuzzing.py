@@ -8,9 +8,11 @@ import zipfile
 
 from support import CASES
 
+from porting import maps
 from porting.errors import PortError
 from porting.sources import read_source
-from porting.storage import LocalFolder, Location
+from porting.sources.base import Request
+from porting.storage import LocalFolder
 from porting.tensors import blocks
 
 TARGETS = {
@@ -59,7 +61,7 @@ def fuzz(target, scratch, seeds):
     for seed in seeds:
         file.write_bytes(mutated_file(original, random.Random(seed)))
         try:
-            for rank in read_source(Location(LocalFolder(source))).ranks:
+            for rank in read_source(Request(LocalFolder(source), None, [], dialects=maps.installed())).ranks:
                 for tensor in rank.tensors.values():
                     for block in blocks(tensor):
                         tensor.read(*block)

@@ -1,5 +1,6 @@
 """Helpers that judge with plain transformers, and writers of checkpoints that share nothing with the product."""
 
+import collections
 import json
 import os
 import shutil
@@ -8,10 +9,13 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
+
+import porting
 
 ROOT = Path(__file__).parent.parent
 CASES = ROOT / "tests" / "cases"
@@ -52,8 +56,6 @@ class Case:
         return {f[2:].replace("-", "_"): parse_settings([value]) if f == "--set" else value for f, value in pairs}
 
     def port(self, output, **options):
-        import porting
-
         return porting.port(self.source, output, **self.options | options)
 
     def file(self, pattern):
@@ -72,8 +74,6 @@ class Case:
 
 def refused(case, out, **options):
     """The message with which a case is refused."""
-    import porting
-
     with pytest.raises(porting.BadInput) as caught:
         case.port(out, **options)
     assert not out.exists()
@@ -274,3 +274,94 @@ def trained(model, folder, **settings):
         parameter.data += 0.2 * torch.randn_like(parameter) * parameter.requires_grad
     adapted.save_pretrained(folder, save_embedding_layers=model.config.vocab_size == 99)
     return adapted.eval()
+
+
+def write_zero(folder, state, stage, world, frozen_lost=()):
+    """As releases through 0.5 did: one list of shapes in the optimizer files, and no record of ties."""
+    folder.mkdir(parents=True)
+    trained = {name: tensor for name, tensor in state.items() if name not in frozen_lost}
+
+    def shares(flat):
+        return torch.cat([flat, flat.new_zeros(-len(flat) % world)]).chunk(world)
+
+    for rank in range(world):
+        if stage == 3:
+            own = {"fp32_flat_groups": [torch.cat([shares(t.flatten())[rank] for t in trained.values()])]}
+            torch.save(
+                {"module": {name: torch.empty(0) for name in state}},
+                folder / f"zero_pp_rank_{rank}_mp_rank_00_model_states.pt",
+            )
+        else:
+            own = {
+                "single_partition_of_fp32_groups": [
+                    shares(torch.cat([t.flatten() for t in trained.values()]))[rank].clone()
+                ]
+            }
+            torch.save({"module": state}, folder / "mp_rank_00_model_states.pt")
+        shapes = collections.OrderedDict((name, t.shape) for name, t in trained.items())
+        saved = {"optimizer_state_dict": own | {"zero_stage": stage, "partition_count": world}, "param_shapes": shapes}
+        torch.save(saved, folder / f"zero_pp_rank_{rank}_mp_rank_00optim_states.pt")
+
+
+def write_mindformers_core(checkpoint, tmp_path):
+    """The weights of megatron-qwen3-tied, as mindformers trains them."""
+    porting.merge(checkpoint.source, tmp_path / "joined")
+    held = {
+        name: t.view(2, -1, 48).transpose(0, 1).reshape(t.shape) if "fc1" in name else t
+        for name, t in weights(tmp_path / "joined").items()
+    }
+    (tmp_path / "source").mkdir()
+    write_mindspore(tmp_path / "source/model.ckpt", held)
+    settings = (
+        "hidden_size: 48, intermediate_size: 88, num_hidden_layers: 2, num_attention_heads: 4, num_key_value_heads: 2"
+    )
+    (tmp_path / "source/run.yml").write_text(
+        f"model:\n  model_config: {{{settings}, rms_norm_eps: 2e-3, rope_theta: 30000, seq_length: 96}}"
+    )
+    return tmp_path / "source"
+
+
+def write_codegeex_mindspore(checkpoint, tmp_path, container="ckpt"):
+    porting.merge(checkpoint.source, tmp_path / "joined")
+    names = {"transformer.layers": "blocks", "transformer.topQueryLayer": "top_query_layer", "transformer.final_": ""}
+    names |= {
+        "input_layernorm": "layernorm1",
+        "post_attention_layernorm": "layernorm2",
+        "attention.dense": "attention.projection",
+    }
+    names |= {"attention.query": "attention.dense1", ".key": ".dense2", ".value": ".dense3", "topQueryEmbedding.": ""}
+    names |= {
+        "mlp.dense_h_to_4h": "output.mapping",
+        "mlp.dense_4h_to_h": "output.projection",
+        "embeddings.weight": "embedding.embedding_table",
+    }
+    held = {}
+    for name, tensor in weights(tmp_path / "joined").items():
+        for ours, theirs in names.items():
+            name = name.replace(ours, theirs)
+        name = name.replace("weight", "gamma").replace("bias", "beta") if "norm" in name else name
+        held["backbone." + name] = tensor.T if name.endswith(("projection.weight", "mapping.weight")) else tensor
+    (source := tmp_path / "source").mkdir()
+    for name, tensor in held.items() if container == "npy" else ():
+        np.save(source / f"{name}.npy", tensor.numpy())
+    if container == "ckpt":
+        write_mindspore(source / "code.ckpt", held)
+    return source
+
+
+def without_checklist(checkpoint):
+    (checkpoint.source / "checklist.chk").unlink(missing_ok=True)
+    return checkpoint
+
+
+def plan_of(checkpoint):
+    from porting.checks.choices import settle
+    from porting.inputs import open_inputs
+    from porting.options import Options
+    from porting.plan import Planner
+
+    return settle(Planner(open_inputs(checkpoint.source, Options(**checkpoint.options))), None)
+
+
+def in_blocks(fused, block):
+    return fused.view(2, -1, block, fused.shape[1]).transpose(0, 1).reshape(fused.shape)

@@ -1,13 +1,20 @@
-"""Data moves one way through the packages, and so do imports."""
+"""The shape of the code: imports move one way, and the core knows no model."""
 
 import ast
+import dataclasses
+import gc
+import re
+import types
+from collections import Counter
 
 import pytest
-from support import ROOT
+import torch
+from support import CASES, ROOT, Case, plan_of
 
 # Each may import those before it.
 ORDER = """
-    version limits findings errors rope publishable quiet options unknown_settings report storage model_files tensors integrity containers sources rules maps checkpoint
+    version limits findings errors rope publishable options unknown_settings report storage model_files tensors integrity containers forward
+    reference rules maps sources checkpoint
     overlays files modeling tokenizer hub inputs plan writer checks jobs api cli
 """.split()  # noqa: SIM905
 NEVER = {
@@ -47,9 +54,68 @@ def test_maps_speak_only_the_rules_vocabulary():
     used = {
         name for path in (ROOT / "model_maps").rglob("*.py") for name in imports(path) if name.startswith("porting")
     }
-    assert used and all(name.startswith("porting.rules.") for name in used)
+    assert used and all(name.startswith(("porting.rules.", "porting.reference.")) for name in used)
 
 
 def test_only_the_command_line_prints():
     printing = [path for part in ORDER[:-1] for path in files_of(part) if "print(" in path.read_text()]
     assert printing == []
+
+
+MODELS = (
+    r"llama(?!\.cpp)|llava|vicuna|qwen|mixtral|gpt(?!q)|ernie|glm|codegeex|\bclip\b|siglip|gemma|bert\b|deepseek|mm_"
+)
+
+
+def without_help_texts(path):
+    return "" if path.name == "flags.py" else path.read_text()
+
+
+def test_the_core_names_no_model():
+    found = [
+        (path.name, word)
+        for path in (ROOT / "porting").rglob("*.py")
+        for word in re.findall(rf"(?i)(?<![a-z])(?:{MODELS})", without_help_texts(path))
+    ]
+    assert found == []
+
+
+def test_finding_a_source_names_no_format():
+    text = "".join((ROOT / "porting/sources" / name).read_text() for name in ("__init__.py", "finding.py"))
+    assert re.findall(r"(?i)deepspeed|megatron|mindspore|paddle|fsdp|global_step|mp_rank|actor|latest_", text) == []
+
+
+def source_nodes():
+    for package in ("porting", "model_maps"):
+        for path in (ROOT / package).rglob("*.py"):
+            yield from ((path, node) for node in ast.walk(ast.parse(path.read_text())))
+
+
+def is_boolean(node):
+    is_negation = isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not)
+    is_cast = isinstance(node, ast.Call) and getattr(node.func, "id", "") in ("bool", "any", "all")
+    return is_negation or is_cast or isinstance(node, ast.Compare)
+
+
+def test_nothing_is_multiplied_by_a_boolean():
+    products = [(p, n) for p, n in source_nodes() if isinstance(n, ast.BinOp) and isinstance(n.op, ast.Mult)]
+    assert [(p.name, n.lineno) for p, n in products if is_boolean(n.left) or is_boolean(n.right)] == []
+
+
+def test_no_class_name_means_two_things():
+    names = Counter(node.name for path, node in source_nodes() if isinstance(node, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == []
+
+
+def test_the_plan_is_frozen_and_holds_no_model():
+    plan = plan_of(Case(CASES / "llava-15-lora"))
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        plan.tensors = {}
+    pending, seen = [plan], set()
+    while pending:
+        value = pending.pop()
+        assert not isinstance(value, torch.nn.Module)
+        if id(value) not in seen and not isinstance(value, type | types.ModuleType | types.FunctionType):
+            seen.add(id(value))
+            pending += gc.get_referents(value)
+    assert id(plan.bases[0]) in seen

@@ -77,7 +77,7 @@ def test_every_link_leads_somewhere():
                 ]
 
 
-def test_every_option_and_open_point_is_documented():
+def test_every_option_and_choice_is_documented():
     reference, verification = ((ROOT / "docs" / page).read_text() for page in ("reference.md", "verification.md"))
     assert [name for name in FLAGS if not re.search("--(no-)?" + name.replace("_", "[-_]"), reference)] == []
     choices = {key for dialect in maps.installed() for key, entry in dialect.table.items() if isinstance(entry, Choice)}

@@ -141,11 +141,15 @@ def test_a_broken_size_stops_the_plan(monkeypatch, out, key, value):
     assert not list(out.parent.iterdir())
 
 
-def test_a_wrong_join_is_caught_by_a_reference(monkeypatch, out):
+def test_a_wrong_join_is_caught(monkeypatch, out):
     break_rules(monkeypatch, "megatron", {"dense_h_to_4h": {"ranks": porting.rules.ROWS}})
-    case = Case(CASES / "megatron-llama-tp2-pp2")
-    with pytest.raises(porting.CheckFailed, match="reference check failed"):
-        case.port(out, reference=case.reference)
+    assert "layer 0, mlp" in failure("megatron-llama-tp2-pp2", out)
+
+
+def test_a_delta_that_is_subtracted_is_caught(monkeypatch, out):
+    fill = porting.tensors.Sum.fill
+    monkeypatch.setattr(porting.tensors.Sum, "fill", lambda self, *block: fill(replace(self, scale=-1), *block))
+    assert "delta beside its base" in failure("delta-vicuna-v0-pad", out)
 
 
 def test_a_failure_shows_a_chart_and_draws_a_plot(monkeypatch, cli, out, tmp_path):
@@ -172,7 +176,7 @@ def test_a_reference_is_judged_by_a_measure_that_suits_it(tmp_path, kind):
     np.savez(reference, **held) if kind == "npz" else save_file(held, reference)
     report = porting.port(tmp_path / "source", tmp_path / "right", reference=reference)
     assert ("mean KL" in report.check("reference").detail) == (kind in ("bfloat16", "widened"))
-    with pytest.raises(porting.CheckFailed, match="Position 0 is exact|reference check failed"):
+    with pytest.raises(porting.CheckFailed, match="reference check failed: .*Position 0 is exact"):
         porting.port(tmp_path / "source", tmp_path / "wrong", reference=reference, set={"rope_theta": 50.0})
 
 
@@ -193,16 +197,19 @@ def test_verify_compares_any_folder_with_its_source(out):
 
 
 def test_a_router_on_the_edge_raises_no_false_alarm():
-    from porting.checks.arithmetic import Trace
-    from porting.checks.parity import compare_runs
+    from porting.checks.parity import Comparison
+    from porting.forward import Trace
 
-    def routed(*scores):
-        trace = Trace(has_experts=True)
-        trace.logits = torch.eye(3)[torch.topk(torch.tensor([scores]), 1)[1]]
-        return trace
+    def router(*scores):
+        def run(batch, tries_idle_weights):
+            trace = Trace(routed_layers=1)
+            trace.logits = torch.eye(3)[torch.topk(torch.tensor([scores]), 1)[1]]
+            return trace
+
+        run.again = run
+        return run
 
     def status(first, second):
-        ours, theirs = lambda _: routed(first, second, 0.2), lambda _: routed(second, first, 0.2)
-        return compare_runs("", ours, theirs, {}, "", theirs({})).status
+        return Comparison("", "").of_runs(router(first, second, 0.2), router(second, first, 0.2), {}).check.status
 
     assert (status(0.4, 0.4000001), status(0.3, 0.5)) == ("passed", "failed")

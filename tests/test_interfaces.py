@@ -68,6 +68,10 @@ def test_inspect_folds_layers_and_formats_lists_the_maps(cli):
     assert all(word in cli("formats")[1] for word in ("DeepSpeed", "Paddle", "mindformers", "llava"))
 
 
+def test_the_version_is_shown(cli):
+    assert cli("--version") == (0, f"port-model {porting.__version__}\n", "")
+
+
 def test_help_and_import_leave_torch_alone():
     script = "import sys; from porting.cli.commands import run; run(['convert', '--help']); assert 'torch' not in sys.modules"
     assert "--push-to-hub" in subprocess.check_output([sys.executable, "-c", script], text=True)

@@ -5,8 +5,7 @@ import resource
 import shutil
 
 import pytest
-from support import CASES, Case, contents, same_weights, tiny, weights
-from test_sources import write_zero
+from support import CASES, Case, contents, same_weights, tiny, weights, write_zero
 
 import porting
 from porting.options import Options

@@ -2,8 +2,13 @@
 
 from typing import Any
 
+import torch
+from torch import Tensor
+
+from porting.reference import Batch, Params, Weights, activation, attention, layer_norm
 from porting.rules import (
-    COLUMNS, ROWS, Assumed, Choice, Cut, Derived, Dialect, Drop, Facts, Fused, Read, Rows, Rule, Tokens, Transposed,
+    COLUMNS, ROWS, ArrayFiles, Assumed, Choice, Cut, Derived, Dialect, Drop, Facts, Fused, RankFiles, Read, Rows, Rule,
+    Tokens, Transposed,
 )  # fmt: skip
 
 LAYER, TOP = "model.layers.{n}.", "model.top_query_layer."
@@ -57,9 +62,9 @@ def head_counts(facts: Facts) -> list[int]:
 def known_heads(facts: Facts) -> Read | Assumed | None:
     if facts.settings.get("num_attention_heads"):
         return Read()
-    return (
-        Assumed(RELEASED_HEADS, "the released model has this width") if facts["hidden_size"] == RELEASED_WIDTH else None
-    )
+    if facts["hidden_size"] == RELEASED_WIDTH:
+        return Assumed(RELEASED_HEADS, "the released model has this width")
+    return None
 
 
 def config(words: str, positions: str, layer: str) -> dict[str, Any]:
@@ -74,10 +79,66 @@ def config(words: str, positions: str, layer: str) -> dict[str, Any]:
     }
 
 
+# The reference, after codegeex_model.py and pangu_alpha.py. Each pair of names has the torch one first.
+
+
+def norm(module: Weights, x: Tensor, name: str, mindspore_name: str, params: Params) -> Tensor:
+    gain = module.tensor(name, f"{mindspore_name}.gamma")
+    bias = module.tensor(f"{name}.bias", f"{mindspore_name}.beta")
+    return layer_norm(x, gain, bias, params.setting("layer_norm_eps", "layernorm_epsilon", absent=1e-5))
+
+
+def projections(rank: Weights, x: Tensor, queries: Tensor) -> list[Tensor]:
+    if rank.has("query_key_value"):
+        return list(rank.linear(x, "query_key_value").chunk(3, -1))
+    q = rank.linear(queries, "query", "dense1")
+    if rank.has("key_value"):
+        return [q, *rank.linear(x, "key_value").chunk(2, -1)]
+    return [q, rank.linear(x, "key", "dense2"), rank.linear(x, "value", "dense3")]
+
+
+def block(layer: Weights, x: Tensor, params: Params, top_queries: Tensor | None = None) -> Tensor:
+    turned = layer.has("output.mapping")  # MindSpore's own layers store [in, out]
+    module = layer.at("attention")
+    normed = norm(layer, x, "input_layernorm", "layernorm1", params)
+    own_heads = params.given["num_attention_heads"] // len(module.ranks)
+    mixed = []
+    for rank in module.ranks:
+        parts = projections(rank, normed, normed if top_queries is None else top_queries)
+        q, k, v = (part.unflatten(-1, (own_heads, -1)) for part in parts)
+        mixed.append(attention(q, k, v))
+    x = x + layer.note("attention", module.row_parallel(torch.cat(mixed, -1), "dense", "projection", turned=turned))
+    normed = norm(layer, x, "post_attention_layernorm", "layernorm2", params)
+    hidden = activation(
+        "quick_gelu", layer.column_parallel(normed, "mlp.dense_h_to_4h", "output.mapping", turned=turned)
+    )
+    return x + layer.note("mlp", layer.row_parallel(hidden, "mlp.dense_4h_to_h", "output.projection", turned=turned))
+
+
+def forward(model: Weights, batch: Batch, params: Params) -> Tensor:
+    words = ("embedding.word_embeddings", "backbone.embedding.word_embedding.embedding_table")
+    places = ("embedding.position_embeddings", "backbone.embedding.position_embedding.embedding_table")
+    queries = ("topQueryEmbedding.top_query_embeddings", "backbone.top_query_embedding.embedding_table")
+    ids, positions = batch["input_ids"], batch["position_ids"]
+    body = model.at("transformer", "backbone")
+    x = model.note("embedding", model.lookup_in_rows(ids, *words) + model.lookup(positions, *places))
+    layers = body.layers("layers", "blocks")
+    for layer in layers:
+        x = block(layer, x, params)
+    top_layer = body.at("topQueryLayer", "top_query_layer", number=len(layers))
+    top_queries = model.lookup_in_rows(positions, *queries)
+    if params.given.get("norm_after_top_layer"):
+        x = norm(body, block(top_layer, x, params, top_queries), "final_layernorm", "layernorm", params)
+    else:
+        x = block(top_layer, norm(body, x, "final_layernorm", "layernorm", params), params, top_queries)
+    return model.column_parallel(x, *words)
+
+
 SHARED: dict[str, Any] = {
     "architecture": "CodeGeeXForCausalLM",
     "code": "model_maps.codegeex.modeling_codegeex",
-    "tokens": lambda facts: TOKENS,
+    "tokens": TOKENS,
+    "reference": forward,
     "supported": {"apply_residual_connection_post_layernorm": (), "compress": ()},
     # The model's code reads none of the last three.
     "known": """
@@ -95,6 +156,7 @@ CODEGEEX = Dialect(
     Rule("transformer.final_layernorm", "model.norm"),
     torch_block("transformer.topQueryLayer.", TOP),
     about="CodeGeeX-13B in its torch layout, fused or not",
+    known_by=[RankFiles("CodeGeeX", "mp_rank_{:02d}_model_states.pt", holds="topQueryEmbedding.{rest}")],
     rank_count=lambda facts: facts.shape("transformer.final_layernorm")[0] // facts.shape("{rest}.attention.query")[0],
     config=config("embedding.word_embeddings", "embedding.position_embeddings", "transformer.layers.{n}."),
     **SHARED,
@@ -110,6 +172,7 @@ CODEGEEX_MINDSPORE = Dialect(
     mindspore_block("backbone.top_query_layer.", TOP),
     Drop(("{rest}.key_past", "{rest}.value_past"), "a cache of inference", buffer=True),
     about="CodeGeeX-13B under its original MindSpore names",
+    known_by=[ArrayFiles("CodeGeeX", "backbone.{rest}")],
     config={
         **config(
             "{rest}.word_embedding.embedding_table", "{rest}.position_embedding.embedding_table", "backbone.blocks.{n}."

@@ -4,6 +4,7 @@ from typing import Any
 
 from model_maps import decoder as to
 from model_maps.llama import megatron_args as args_of
+from model_maps.llama.megatron_forward import forward
 from porting.rules import (
     COLUMNS, ROWS, Choice, Cut, Derived, Dialect, Facts, Fused, Layout, Only, PlusOne, Read, Resized,
     RopePairs, Rule, Unsupported,
@@ -149,6 +150,7 @@ MEGATRON = Dialect(
     about="Llama, Qwen2, Qwen3, Mixtral and Qwen3-MoE from Megatron-LM",
     recognises=lambda facts: facts.framework == "megatron",
     architecture=Derived(architecture),
+    reference=forward,
     facts={
         "rope_factor": Choice(
             args_of.rope_factors, "whether training applied this RoPE factor", args_of.known_rope_factor

@@ -2,7 +2,12 @@
 
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from model_maps import decoder as to
+from model_maps.positions import banded, rope_for, window_for
+from porting.reference import Batch, Params, Rope, Weights, attention, rms_norm, split_heads, swiglu
 from porting.rules import (
     COLUMNS, ROWS, Assumed, Cut, Derived, Dialect, Drop, Facts, Read, RopePairs, Rows, Rule, Unsupported,
 )  # fmt: skip
@@ -89,6 +94,69 @@ def one_window(window: Any) -> int | None:
     return window[0] if isinstance(window, list) else window
 
 
+# The reference, after the model.py of llama-models and of mistral-inference.
+
+
+def recorded_window(params: Params) -> int | None:
+    window = params.get("sliding_window") or params.get("_sliding_window")
+    return window[0] if isinstance(window, list) else window
+
+
+def rope_of(params: Params, positions: Tensor, head_size: int) -> Rope:
+    is_later_mistral = params.get("hidden_dim") and recorded_window(params) != 4096
+    theta = params.get("rope_theta", 1e6 if is_later_mistral else 1e4)
+    scaling = None
+    if params.get("use_scaled_rope"):
+        is_small = (params["dim"], params["n_layers"]) in ((2048, 16), (3072, 28))
+        factor = params.get("rope_scaling_factor", 32 if is_small else 8)
+        scaling = banded(factor, high=params.get("rope_high_freq_factor", 4))
+    return rope_for(params, positions, head_size, theta, scaling)
+
+
+def self_attention(module: Weights, x: Tensor, rope: Rope, head_size: int, window: int | None) -> Tensor:
+    mixed = []
+    for rank in module.ranks:
+        q, k, v = (split_heads(rank.linear(x, name), head_size) for name in ("wq", "wk", "wv"))
+        mixed.append(attention(rope.pairs(q), rope.pairs(k), v, window=window))
+    return module.row_parallel(torch.cat(mixed, -1), "wo")
+
+
+def feed_forward(module: Weights, x: Tensor) -> Tensor:
+    return module.row_parallel(swiglu(module.column_parallel(x, "w1"), module.column_parallel(x, "w3")), "w2")
+
+
+def mixture(module: Weights, x: Tensor, params: Params) -> Tensor:
+    per_token = params.given.get("num_experts_per_tok") or params["moe"]["num_experts_per_tok"]
+    experts = module.layers("experts")
+    scores, chosen = torch.topk(module.linear(x, "gate"), per_token)
+    return module.mix_experts(x, chosen, scores.softmax(-1), len(experts), lambda n, y: feed_forward(experts[n], y))
+
+
+def embedded(model: Weights, ids: Tensor) -> Tensor:
+    if model.lazy("tok_embeddings").shape[1] < model.lazy("norm").shape[0]:
+        return model.lookup_in_columns(ids, "tok_embeddings")
+    return model.lookup_in_rows(ids, "tok_embeddings")
+
+
+def decoded(model: Weights, x: Tensor, positions: Tensor, params: Params) -> Tensor:
+    eps = params.setting("rms_norm_eps", "norm_eps")
+    head_size = params.setting("head_dim") or x.shape[-1] // params.setting("num_attention_heads", "n_heads")
+    rope = rope_of(params, positions, head_size)
+    window = window_for(model, params, recorded_window(params))
+    model.note("embedding", x)
+    for layer in model.layers("layers"):
+        normed = rms_norm(x, layer.tensor("attention_norm"), eps)
+        x = x + layer.note("attention", self_attention(layer.at("attention"), normed, rope, head_size, window))
+        normed = rms_norm(x, layer.tensor("ffn_norm"), eps)
+        mlp = layer.at("feed_forward")
+        x = x + layer.note("mlp", mixture(mlp, normed, params) if mlp.has("gate") else feed_forward(mlp, normed))
+    return model.column_parallel(rms_norm(x, model.tensor("norm"), eps), "output", "tok_embeddings")
+
+
+def forward(model: Weights, batch: Batch, params: Params) -> Tensor:
+    return decoded(model, embedded(model, batch["input_ids"]), batch["position_ids"], params)
+
+
 META = Dialect(
     "meta",
     Rule("tok_embeddings", to.EMBEDDING, COLUMNS, when=cut_by_width),
@@ -109,6 +177,7 @@ META = Dialect(
     Drop(("rope.freqs", LAYER_FREQUENCIES), "computed from the config", buffer=True),
     about="Llama 1 to 3.3, Mistral and Mixtral under Meta's names",
     architecture=Derived(architecture),
+    reference=forward,
     rank_count=lambda facts: to.heads(facts) * facts["head_dim"] // facts.shape(LAYER + "attention.wq")[0],
     config={
         "vocab_size": Rows("tok_embeddings"),

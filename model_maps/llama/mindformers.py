@@ -3,7 +3,22 @@
 import re
 from typing import Any
 
+from torch import Tensor
+
 from model_maps import decoder as to
+from model_maps.positions import Scaling, rope_for, window_for
+from porting.reference import (
+    Batch,
+    Params,
+    Rope,
+    Weights,
+    attention,
+    rms_norm,
+    split_fused,
+    split_heads,
+    swiglu,
+    yarn_gain,
+)
 from porting.rules import (
     Alternating, Choice, Derived, Dialect, Drop, Facts, Fused, Only, Read, RopePairs, Rows, Rule, Unsupported,
 )  # fmt: skip
@@ -62,13 +77,76 @@ def has_qkv_bias(facts: Facts) -> bool:
 
 
 def architecture(facts: Facts) -> str:
-    return (
-        "Qwen2ForCausalLM" if has_qkv_bias(facts) and not facts.has(LAYER + "attention.wo.bias") else "LlamaForCausalLM"
-    )
+    if has_qkv_bias(facts) and not facts.has(LAYER + "attention.wo.bias"):
+        return "Qwen2ForCausalLM"
+    return "LlamaForCausalLM"
 
 
 def stacks(facts: Facts) -> int:
     return facts["fused_stacks"]
+
+
+# The reference, after mindformers' LlamaForCausalLM. The strategy files have joined its ranks.
+
+
+def rope_of(params: Params, positions: Tensor, head_size: int) -> Rope:
+    theta, factor = params.get("theta", 1e4), params.get("scaling_factor", 1)
+    scaling: Scaling = None
+    match kind := str(params.get("extend_method")).lower():
+        case "ntk":
+            theta *= factor
+        case "pi":
+            scaling = {"rope_type": "linear", "factor": factor}
+        case "linear" | "llama3":
+            scaling = {**factor, "rope_type": kind}
+        case "yarn":
+            gain = yarn_gain(factor["factor"], factor["mscale"]) / yarn_gain(factor["factor"], factor["mscale_all_dim"])
+            scaling = {**factor, "rope_type": kind, "attention_factor": gain}
+    return rope_for(params, positions, head_size, theta, scaling)
+
+
+def fused_groups(params: Params, when_interleaved: int) -> int:
+    major, minor = re.findall(r"\d+", str(params.given["mindformers_version"]))[:2]
+    return when_interleaved if (int(major), int(minor)) >= (1, 6) else params.given["fused_stacks"]
+
+
+def self_attention(module: Weights, x: Tensor, params: Params, positions: Tensor, window: int | None) -> Tensor:
+    heads = params.setting("num_attention_heads", "num_heads", absent=32)
+    kv_heads = params.setting("num_key_value_heads", "n_kv_heads", absent=heads)
+    if module.has("w_qkv"):
+        parts = split_fused(module.linear(x, "w_qkv"), (heads, kv_heads, kv_heads), fused_groups(params, kv_heads))
+    elif module.has("w"):
+        parts = split_fused(module.linear(x, "w"), (heads, kv_heads, kv_heads))
+    else:
+        parts = [module.linear(x, name) for name in ("wq", "wk", "wv")]
+    head_size = parts[0].shape[-1] // heads
+    q, k, v = (split_heads(part, head_size) for part in parts)
+    rope = rope_of(params, positions, head_size)
+    rotate = rope.pairs if params.given.get("rope_order") == "pairs" else rope.halves
+    return module.linear(attention(rotate(q), rotate(k), v, window=window), "wo")
+
+
+def feed_forward(module: Weights, x: Tensor, params: Params) -> Tensor:
+    if module.has("w_gate_hidden"):
+        fused = module.linear(x, "w_gate_hidden")
+        gate, up = split_fused(fused, (1, 1), fused_groups(params, fused.shape[-1] // 2))
+    else:
+        gate, up = module.linear(x, "w1"), module.linear(x, "w3")
+    return module.linear(swiglu(gate, up), "w2")
+
+
+def forward(model: Weights, batch: Batch, params: Params) -> Tensor:
+    table = "model.tok_embeddings.embedding_weight"
+    eps = params.setting("rms_norm_eps", absent=1e-5)
+    window = window_for(model, params)
+    x = model.note("embedding", model.lookup(batch["input_ids"], table))
+    for layer in model.layers("model.layers"):
+        normed = rms_norm(x, layer.tensor("attention_norm"), eps)
+        mixed = self_attention(layer.at("attention"), normed, params, batch["position_ids"], window)
+        x = x + layer.note("attention", mixed)
+        normed = rms_norm(x, layer.tensor("ffn_norm"), eps)
+        x = x + layer.note("mlp", feed_forward(layer.at("feed_forward"), normed, params))
+    return model.linear(rms_norm(x, model.tensor("model.norm_out"), eps), "lm_head", table)
 
 
 EARLY_ROPE = Only(lambda facts: facts["rope_order"] == "pairs", RopePairs())
@@ -95,6 +173,7 @@ MINDFORMERS = Dialect(
     Drop(CACHES, "a cache of inference", buffer=True),
     about="Llama and Qwen2 from mindformers, fused or not",
     architecture=Derived(architecture),
+    reference=forward,
     facts={
         "mindformers_version": Choice(["1.3.2", "1.6.0"], "the order of the fused rows", known=recorded_version),
         "fused_stacks": Choice(

@@ -1,9 +1,14 @@
 """Dense Qwen2, Qwen3 and Llama under mindformers' Megatron-style names."""
 
+from torch import Tensor
+
 from model_maps import decoder as to
 from model_maps.llama import mindformers
 from model_maps.llama.megatron import BIASES, EMBEDDING, LAYER, QKV, architecture, rules
 from model_maps.llama.megatron_args import SWITCHED_OFF
+from model_maps.llama.megatron_forward import Gpt
+from model_maps.positions import rope_for
+from porting.reference import Batch, Params, Rope, Weights, split_fused, swiglu
 from porting.rules import Alternating, Choice, Derived, Dialect, Facts, Fused, Only, Read, Rows
 
 QKV_SWITCH, MLP_SWITCH = "use_contiguous_weight_layout_attention", "use_interleaved_weight_layout_mlp"
@@ -32,6 +37,53 @@ def alternates_mlp(facts: Facts) -> bool:
     return switches[MLP_SWITCH] if switches else facts["fused_order"] == "interleaved"
 
 
+class MindformersGpt(Gpt):
+    """The reference. mindformers has other keys than Megatron, and switches for the order of fused rows."""
+
+    @property
+    def heads(self) -> int:
+        return self.args.setting("num_attention_heads", "num_attention_heads", "num_heads", "n_head")
+
+    @property
+    def kv_heads(self) -> int:
+        own_keys = ("num_key_value_heads", "num_query_groups", "n_kv_heads")
+        return self.args.setting("num_key_value_heads", *own_keys, absent=self.heads)
+
+    @property
+    def eps(self) -> float:
+        return self.args.setting("rms_norm_eps", "rms_norm_eps", "layernorm_epsilon", "layer_norm_epsilon")
+
+    def rope(self, size: int) -> Rope:
+        return rope_for(
+            self.args, self.positions, size, self.args.setting("rope_theta", "rope_theta", "rotary_base", "theta")
+        )
+
+    def interleaving(self) -> tuple[bool, bool]:
+        """Of the attention's fused rows, and of the MLP's."""
+        args = self.args
+        if order := args.given.get("fused_order"):
+            return order == "interleaved", order == "interleaved"
+        attention, mlp = (
+            args.get("use_contiguous_weight_layout_attention"),
+            args.get("use_interleaved_weight_layout_mlp"),
+        )
+        if attention is None and mlp is None:
+            return not args["use_contiguous_weight_layout"], False
+        return not attention, mlp is not False
+
+    def split_qkv(self, fused: Tensor) -> list[Tensor]:
+        is_interleaved, _ = self.interleaving()
+        return split_fused(fused, (self.heads, self.kv_heads, self.kv_heads), self.kv_heads if is_interleaved else 1)
+
+    def activate(self, fused: Tensor) -> Tensor:
+        _, is_interleaved = self.interleaving()
+        return swiglu(fused[..., 0::2], fused[..., 1::2]) if is_interleaved else super().activate(fused)
+
+
+def forward(model: Weights, batch: Batch, params: Params) -> Tensor:
+    return MindformersGpt(params, batch["position_ids"]).logits(model, batch["input_ids"])
+
+
 GATE_UP = Only(alternates_mlp, Alternating(), otherwise=Fused((1, 1)))
 
 MINDFORMERS_CORE = Dialect(
@@ -40,6 +92,7 @@ MINDFORMERS_CORE = Dialect(
     about="dense Qwen2, Qwen3 and Llama under mindformers' Megatron-style names",
     recognises=lambda facts: facts.framework == "mindspore" and facts.has(QKV[0]),
     architecture=Derived(architecture),
+    reference=forward,
     facts={
         "fused_order": Choice(["interleaved", "stacked"], "training interleaves the fused rows", first_is_default=True)
     },

@@ -2,9 +2,13 @@
 
 from typing import Any
 
+from torch import Tensor
+
 from model_maps import decoder as to
 from model_maps import paddle
-from porting.rules import Derived, Dialect, Facts, Unsupported
+from model_maps.positions import Scaling, rope_for
+from porting.reference import Batch, Params, Weights
+from porting.rules import Derived, Dialect, Facts, TensorNames, Unsupported
 
 
 def scaling_kind(facts: Facts) -> str | None:
@@ -25,10 +29,11 @@ def is_applied_or_idle(facts: Facts) -> bool:
 
 
 def rope_theta(facts: Facts) -> float:
-    theta, size = paddle.CONFIG["rope_theta"].resolve("rope_theta", facts).value, facts["head_dim"]
-    return (
-        theta * facts.settings["rope_scaling_factor"] ** (size / (size - 2)) if scaling_kind(facts) == "ntk" else theta
-    )
+    theta = paddle.recorded_theta(facts).resolve("rope_theta", facts).value
+    if scaling_kind(facts) != "ntk":
+        return theta
+    size = facts["head_dim"]
+    return theta * facts.settings["rope_scaling_factor"] ** (size / (size - 2))
 
 
 def rope_scaling(facts: Facts) -> dict[str, Any] | None:
@@ -44,12 +49,30 @@ def rope_scaling(facts: Facts) -> dict[str, Any] | None:
     raise Unsupported("rope_scaling_type", scaling_kind(facts))
 
 
+def forward(model: Weights, batch: Batch, params: Params) -> Tensor:
+    """The reference. Only PaddleNLP's Llama scales its RoPE."""
+    size, theta = paddle.head_size_of(params), paddle.theta_of(params)
+    scaling: Scaling = None
+    if params.get("model_type", "llama" if model.has("llama.norm") else "qwen2") == "llama":
+        kind, factor = params.get("rope_scaling_type"), params.get("rope_scaling_factor")
+        if params.get("rope_scaling", {}).get("rope_type") == "llama3":
+            scaling = params["rope_scaling"]
+        elif kind == "linear":
+            scaling = {"rope_type": "linear", "factor": factor}
+        elif kind == "ntk":
+            theta *= factor ** (size / (size - 2))
+    rope = rope_for(params, batch["position_ids"], size, theta, scaling)
+    return paddle.Decoder(params, rope.halves).logits(model, model.at("llama", "qwen2", "model"), batch["input_ids"])
+
+
 PADDLENLP = Dialect(
     "paddlenlp",
     paddle.RULES,
     about="Llama and Qwen2 from PaddleNLP, fused or not",
     recognises=lambda facts: paddle.family(facts) in ("llama", "qwen2"),
     architecture=Derived(lambda facts: paddle.family(facts).capitalize() + "ForCausalLM"),
+    known_by=[TensorNames("paddle", "llama.{rest}"), TensorNames("paddle", "qwen2.{rest}")],
+    reference=forward,
     rank_count=paddle.rank_count,
     config={
         **paddle.CONFIG,

@@ -1,4 +1,4 @@
-"""Judging two forward passes against each other, and saying where and why they part."""
+"""Judging two forward passes against each other."""
 
 from __future__ import annotations
 
@@ -9,22 +9,30 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from porting.checks.arithmetic import Inputs, Run, Trace
+from porting.checks.diagnosis import diagnosis, errors_by_layer
+from porting.checks.runs import Run
 from porting.findings import Check
+from porting.forward import Batch, Sketch, Trace
+from porting.tensors import LazyTensor
 
 TOLERANCE = 1e-4
 """Of the largest logit. Two right float32 passes differ by about 2e-6 of it."""
 KL_LIMITS = {torch.bfloat16: 1e-2, torch.float16: 1e-3}
-LAYER_TOLERANCE = 1e-4
 NEAR_TIE = 1e-4
+HUGE = 1e30
+"""Stands for infinity, which JSON lacks."""
+VALUES_AT_ONCE = 1 << 20
 
 
 def measure(ours: torch.Tensor, theirs: torch.Tensor) -> tuple[dict[str, float], torch.Tensor]:
     """Over the vocabulary that both have. Also gives each token's largest error."""
     width = min(ours.shape[-1], theirs.shape[-1])
-    ours, theirs = (logits[..., :width].reshape(-1, width) for logits in (ours, theirs))
-    errors, divergence, scale = [], 0.0, 0.0
-    for mine, reference in zip(ours.split(8), theirs.split(8)):
+    step = max(1, VALUES_AT_ONCE // width)
+    our_rows, their_rows = (logits[..., :width].reshape(-1, width).split(step) for logits in (ours, theirs))
+    errors = []
+    divergence = 0.0
+    scale = 1.0
+    for mine, reference in zip(our_rows, their_rows):
         mine, reference = mine.double(), reference.double()
         errors.append(torch.where(mine == reference, 0, mine - reference).abs().amax(-1).nan_to_num(math.inf))
         scale = max(scale, reference.nan_to_num(0, 0, 0).abs().max().item())
@@ -34,63 +42,112 @@ def measure(ours: torch.Tensor, theirs: torch.Tensor) -> tuple[dict[str, float],
     measures = {
         "max_error": by_token.max().item(),
         "mean_kl": max(divergence, 0) / len(by_token),
-        "limit": TOLERANCE * max(scale, 1),
+        "limit": TOLERANCE * scale,
     }
-    return {key: min(value, 1e30) for key, value in measures.items()}, by_token
+    return {key: min(value, HUGE) for key, value in measures.items()}, by_token
 
 
-def compare(name: str, ours: Trace, theirs: Trace, against: str, precision: torch.dtype = torch.float32) -> Check:
-    if ours.logits.shape[:-1] != theirs.logits.shape[:-1]:
-        return Check(
-            name,
-            "failed",
-            f"the logits are {list(ours.logits.shape)}, and those of {against} {list(theirs.logits.shape)}",
-        )
-    measures, by_token = measure(ours.logits, theirs.logits)
-    error, divergence = measures["max_error"], measures["mean_kl"]
-    if precision in KL_LIMITS:
-        measures["limit"] = limit = KL_LIMITS[precision]
-        passed = divergence <= limit and error < 1e30
-        detail = f"mean KL {divergence:.1e} from {against}, which has 16 bits (limit {limit:.0e})"
-    else:
-        passed = error <= measures["limit"]
-        verdict = f"within {error:.1e} of" if passed else f"off by {error:.1e} from"
-        detail = f"{verdict} {against} (limit {measures['limit']:.1e})"
-    by_layer = {
-        label: ((ours.layers[label] - sketch).norm(dim=1) / sketch.norm(dim=1).clamp(min=1e-20)).nan_to_num(1e30, 1e30)
-        for label, sketch in theirs.layers.items()
-        if label in ours.layers and ours.layers[label].shape == sketch.shape
-    }
-    if not passed:
-        first_tokens = by_token.view(len(ours.logits), -1)[:, 0] if ours.logits.ndim == 3 else by_token
-        detail += ". " + _diagnosis(by_layer, exact_at_start=first_tokens.max().item() <= 1e-2 * error)
-    layers = {label: float(f"{errors.max().item():.2e}") for label, errors in by_layer.items()}
-    return Check(name, "passed" if passed else "failed", detail, measures, layers)
+@dataclass
+class Verdict:
+    check: Check
+    reached: set[LazyTensor] = field(default_factory=set)
+    """The weights on our side of which every value was compared."""
+
+    def fail(self, cause: str) -> None:
+        """The first cause stands."""
+        if self.check.status == "passed":
+            self.check.status = "failed"
+            self.check.detail = cause
 
 
-POSITIONAL = (
-    "Position 0 is exact and later ones are not, which points to q, k or RoPE (row order, rope_theta, scaling)."
-)
+@dataclass(frozen=True)
+class Comparison:
+    name: str
+    against: str
+    padded_vocabulary: int = 0
+    """The rows that the source had, if the plan cut off padding."""
+    precision: torch.dtype = torch.float32
+
+    def of_runs(self, ours: Run, theirs: Run, batch: Batch) -> Verdict:
+        """Noise can tip a router between two experts, which looks like a fault. So a failure there is tried again."""
+        their_trace = theirs(batch, tries_idle_weights=True)
+        our_trace = ours(batch, tries_idle_weights=True)
+        verdict = self.of_traces(our_trace, their_trace)
+        if verdict.check.status == "passed" or not (our_trace.routed_layers or their_trace.routed_layers):
+            return verdict
+        with Routing() as routing:
+            our_trace = ours.again(batch, tries_idle_weights=True)
+            routing.followed = 0
+            return self.of_traces(our_trace, theirs.again(batch, tries_idle_weights=True))
+
+    def of_traces(self, ours: Trace, theirs: Trace) -> Verdict:
+        if misfit := self._misfit(ours, theirs):
+            return Verdict(Check(self.name, "failed", misfit))
+        verdict = Verdict(self._logits(ours, theirs), set(ours.used))
+        self._idle_experts(verdict, ours, theirs)
+        self._tables(verdict, ours, theirs)
+        return verdict
+
+    def _misfit(self, ours: Trace, theirs: Trace) -> str | None:
+        if ours.logits.shape[:-1] != theirs.logits.shape[:-1]:
+            return f"the logits are {list(ours.logits.shape)}, and those of {self.against} {list(theirs.logits.shape)}"
+        our_width, their_width = ours.logits.shape[-1], theirs.logits.shape[-1]
+        is_padding = their_width <= self.padded_vocabulary and our_width >= theirs.least_vocabulary
+        if our_width < their_width and not is_padding:
+            return (
+                f"it has {our_width} logits for each token, and {self.against} has {their_width}. "
+                "The others are not known to be padding"
+            )
+        return None
+
+    def _logits(self, ours: Trace, theirs: Trace) -> Check:
+        measures, by_token = measure(ours.logits, theirs.logits)
+        error, divergence = measures["max_error"], measures["mean_kl"]
+        if self.precision in KL_LIMITS:
+            measures["limit"] = KL_LIMITS[self.precision]
+            passed = divergence <= measures["limit"] and error < HUGE
+            detail = f"mean KL {divergence:.1e} from {self.against}, which has 16 bits (limit {measures['limit']:.0e})"
+        else:
+            passed = error <= measures["limit"]
+            distance = f"within {error:.1e} of" if passed else f"off by {error:.1e} from"
+            detail = f"{distance} {self.against} (limit {measures['limit']:.1e})"
+        by_layer = errors_by_layer(ours, theirs)
+        if not passed:
+            at_start = by_token.view(len(ours.logits), -1)[:, 0] if ours.logits.ndim == 3 else by_token
+            detail += ". " + diagnosis(by_layer, exact_at_start=at_start.max().item() <= 1e-2 * error)
+        layers = {label: float(f"{errors.max().item():.2e}") for label, errors in by_layer.items()}
+        return Check(self.name, "passed" if passed else "failed", detail, measures, layers)
+
+    def _idle_experts(self, verdict: Verdict, ours: Trace, theirs: Trace) -> None:
+        for (layer, number), sketch in ours.idle_experts.items():
+            if (layer, number) not in theirs.idle_experts:
+                continue
+            verdict.reached |= sketch.weights
+            if not _agree(sketch, theirs.idle_experts[layer, number]):
+                verdict.fail(
+                    f"expert {number} of routed layer {layer}, which the probe leaves idle, "
+                    f"differs from that of {self.against}"
+                )
+
+    def _tables(self, verdict: Verdict, ours: Trace, theirs: Trace) -> None:
+        for sketch in ours.tables:
+            rivals = [other for other in theirs.tables if other.input_width == sketch.input_width]
+            rows = sketch.values.shape[1]
+            if rows != ours.logits.shape[-1]:  # only the vocabulary is ever cut or grown
+                rivals = [other for other in rivals if other.values.shape[1] == rows]
+            if not rivals:
+                continue
+            verdict.reached |= sketch.weights
+            if not any(_agree(sketch, other) for other in rivals):
+                verdict.fail(
+                    f"an embedding of {rows} rows differs from that of {self.against}, in rows outside the probe"
+                )
 
 
-def _diagnosis(by_layer: dict[str, torch.Tensor], exact_at_start: bool) -> str:
-    if not by_layer:
-        return POSITIONAL if exact_at_start else "It is wrong from position 0 on, so the cause is not RoPE alone."
-    label = next((label for label, errors in by_layer.items() if errors.max() > LAYER_TOLERANCE), None)
-    if label is None:
-        return "Every layer agrees, so the fault is in the final norm or the head."
-    errors = by_layer[label]
-    if label == "embedding":
-        cause = "Check the embedding's rows, and for an image the tower and the projector."
-    elif "attention" in label and errors[0] <= LAYER_TOLERANCE / 10:
-        cause = POSITIONAL
-    elif label.startswith("layer 0,") and errors.max() < 0.05:
-        cause = "The error is small and at every position, as from a wrong norm epsilon."
-    elif "attention" in label:
-        cause = "Position 0 is wrong too, which points to v, the output projection or the norm before them."
-    else:
-        cause = "Check the order of gate and up, the down projection, the router and the norm before them."
-    return f"They first diverge at {label}. {cause}"
+def _agree(ours: Sketch, theirs: Sketch) -> bool:
+    width = min(ours.values.shape[1], theirs.values.shape[1])
+    mine, reference = ours.values[:, :width], theirs.values[:, :width]
+    return bool((mine - reference).abs().max() <= TOLERANCE * reference.abs().max())
 
 
 @dataclass
@@ -104,24 +161,14 @@ class Routing(TorchFunctionMode):
         result = function(*args, **(kwargs or {}))
         if function not in (torch.topk, torch.Tensor.topk):
             return result
+        scores, (best_scores, best) = args[0], result
         if self.followed is None:
-            self.choices.append(result[1])
+            self.choices.append(best)
             return result
         hint = self.choices[self.followed] if self.followed < len(self.choices) else None
         self.followed += 1
-        if hint is None or hint.shape != result[1].shape or hint.max() >= args[0].shape[-1]:
+        if hint is None or hint.shape != best.shape or hint.max() >= scores.shape[-1]:
             return result
-        last, hinted = result[0].amin(-1, True), args[0].gather(-1, hint).amin(-1, True)
-        chosen = torch.where(last - hinted <= NEAR_TIE * args[0].abs().amax(-1, True), hint, result[1])
-        return torch.return_types.topk((args[0].gather(-1, chosen), chosen))
-
-
-def compare_runs(name: str, ours: Run, theirs: Run, inputs: Inputs, against: str, their_trace: Trace) -> Check:
-    """Noise can tip a router between two experts, which looks like a fault. So a failure there is tried again."""
-    check = compare(name, ours(inputs), their_trace, against)
-    if check.status == "passed" or not their_trace.has_experts:
-        return check
-    with Routing() as routing:
-        mine = ours(dict(inputs))
-        routing.followed = 0
-        return compare(name, mine, theirs(inputs), against)
+        shortfall = best_scores.amin(-1, True) - scores.gather(-1, hint).amin(-1, True)
+        chosen = torch.where(shortfall <= NEAR_TIE * scores.abs().amax(-1, True), hint, best)
+        return torch.return_types.topk((scores.gather(-1, chosen), chosen))

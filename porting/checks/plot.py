@@ -3,7 +3,7 @@
 import importlib.util
 from pathlib import Path
 
-from porting.checks.parity import LAYER_TOLERANCE
+from porting.checks.diagnosis import LAYER_TOLERANCE
 from porting.errors import BadInput, EnvironmentFailure
 from porting.findings import Check
 from porting.options import PathLike

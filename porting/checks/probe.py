@@ -1,22 +1,23 @@
-"""The inputs on which two sides are compared, and the text that a model is scored on."""
+"""The batch on which two sides are compared, built from what the model takes."""
 
 from __future__ import annotations
 
-import glob
 import inspect
 import math
-import os
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import islice
-from pathlib import Path
+from functools import cached_property
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
-from porting.errors import BadInput, EnvironmentFailure, cause_of
-from porting.options import PathLike
-from porting.quiet import quiet
-from porting.storage.buckets import URL
+from porting.checks import media
+from porting.errors import place_of
+from porting.forward import Batch, DryProducts, ForwardPass
+from porting.modeling.meta_model import MetaModel
+from porting.modeling.streamed import attach, inputs_of, run_model
+from porting.tensors import Constant, LazyTensor
 from porting.tokenizer import OutputTokenizer
 
 SAMPLE = (
@@ -24,105 +25,172 @@ SAMPLE = (
     "come to visit the old church and to walk along the water. In the winter the streets are quiet, and most of the "
     "shops close early in the afternoon. The nearest railway station is in the next town, five miles to the north."
 )
-NEAR, FAR, DATASET_TOKENS = 48, 16, 256
+PROBE_TOKENS = 40
+FAR_SHARE = 5
+"""One token in this many lies far from the others, where a wrong RoPE scale shows."""
+FEWEST_TOKENS = 8
+DATASET_TOKENS = 256
+MOST_LOGITS = 1 << 24
+"""A batch is shortened for a vocabulary that would give more."""
 CAUSAL = ("AutoModelForCausalLM", "AutoModelForImageTextToText")
-FILE_KINDS = {".txt": "text", ".md": "text", ".jsonl": "json", ".json": "json", ".csv": "csv", ".parquet": "parquet"}
+PER_TOKEN = ("input_ids", "attention_mask", "position_ids", "decoder_input_ids")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Probe:
-    inputs: dict[str, torch.Tensor]
-    near: int
-    """The first tokens, at positions 0, 1, 2 and so on. The others lie far apart, where a wrong RoPE scale shows."""
-    is_text: bool
-    vocabulary: int
-
-    @classmethod
-    def of(
-        cls, model: Any, auto_class: str, tokenizer: OutputTokenizer | None, text: str | None = None
-    ) -> Probe | None:
-        """The built-in probe, or one of `text` with no far part."""
-        config, takes = model.config.get_text_config(), inspect.signature(model.forward).parameters
-        size = getattr(config, "vocab_size", None)
-        if model.main_input_name != "input_ids" or "input_ids" not in takes or not size:
-            return None
-        is_causal = auto_class in CAUSAL and not model.config.is_encoder_decoder
-        limit = getattr(config, "max_position_embeddings", None) or 2048
-        ids = tokenizer.encode(text or SAMPLE) if tokenizer else []
-        is_text = len(ids) > 1 and max(ids) < size
-        if not is_text:
-            ids = torch.randint(size, (NEAR + FAR,), generator=torch.Generator().manual_seed(0)).tolist()
-            reserved = {
-                value for key, value in model.config.to_dict().items() if "_token_i" in key and isinstance(value, int)
-            }
-            ids = [number for number in ids if number not in reserved]
-        ids = ids[: min(DATASET_TOKENS if text else NEAR + FAR, limit if is_causal else limit - 2)]
-        inputs = {"input_ids": torch.tensor([ids]), "attention_mask": torch.ones(1, len(ids), dtype=torch.long)}
-        if model.config.is_encoder_decoder:
-            inputs["decoder_input_ids"] = inputs["input_ids"]
-        near = len(ids)
-        if is_causal and "position_ids" in takes:
-            near = near if text else min(NEAR, near)
-            inputs["position_ids"] = _positions(near, len(ids) - near, limit)
-        return cls(inputs, near, is_text and is_causal, size)
-
-    def with_image(self, image: dict[str, torch.Tensor], tokens: int, token_id: int, limit: int) -> Probe:
-        near, far = self.inputs["input_ids"].tensor_split([self.near], 1)
-        ids = torch.cat([near, torch.full((1, tokens), token_id), far], 1)
-        positions = _positions(self.near + tokens, far.shape[1], limit)
-        return replace(
-            self, inputs={"input_ids": ids, "attention_mask": torch.ones_like(ids), "position_ids": positions} | image
-        )
+    batch: Batch
+    scored_tokens: int = 0
+    """The first tokens, if they are text that a causal model should predict."""
+    vocabulary: int = 0
 
     def loss(self, logits: torch.Tensor) -> float:
         """The mean surprise at each next token, in nats."""
-        return torch.nn.functional.cross_entropy(
-            logits[0, : self.near - 1], self.inputs["input_ids"][0, 1 : self.near]
-        ).item()
-
-    @property
-    def key(self) -> bytes:
-        return b"".join(value.numpy().tobytes() for value in self.inputs.values())
+        following = self.batch["input_ids"][0, 1 : self.scored_tokens]
+        return torch.nn.functional.cross_entropy(logits[0, : self.scored_tokens - 1], following).item()
 
     @property
     def chance(self) -> float:
         """A loss above this is no better than guessing, give or take the luck of a short text."""
         return 0.9 * math.log(self.vocabulary)
 
+    @property
+    def has_media(self) -> bool:
+        return any(name not in PER_TOKEN for name in self.batch)
 
-def _positions(near: int, far: int, limit: int) -> torch.Tensor:
-    spaced = torch.linspace(near, max(limit - 1, near + far - 1), far, dtype=torch.float64).long()
-    return torch.cat([torch.arange(near), spaced])[None]
+    @cached_property
+    def beginning(self) -> Batch:
+        """The first few tokens of a causal model's text, whose logits do not depend on the rest. Else the whole."""
+        if "position_ids" not in self.batch:
+            return self.batch
+        return {name: self.batch[name][:, :FEWEST_TOKENS] for name in PER_TOKEN if name in self.batch}
 
 
-def dataset_text(name: PathLike) -> str:
+def _placeholders(model: MetaModel) -> dict[str, LazyTensor]:
+    return {name: Constant(tuple(tensor.shape), tensor.dtype) for name, tensor in model.memory.items()}
+
+
+def refusal_of(model: MetaModel, batch: Batch) -> Exception | None:
+    """What the model raises on this batch, found without reading a weight."""
     try:
-        import datasets
-    except ImportError as error:
-        raise EnvironmentFailure("--dataset needs the package datasets: pip install datasets") from error
-    with quiet():
-        return _text_of(name, datasets)
+        run_model(model, _placeholders(model), batch, ForwardPass(DryProducts()))
+    except Exception as error:  # a model's own code may raise anything
+        return error
+    return None
 
 
-def _text_of(name: PathLike, datasets: Any) -> str:
-    path = Path(name)
-    try:
-        if path.is_file() or URL.fullmatch(os.fspath(name)):
-            kind = FILE_KINDS.get(path.suffix.lower(), "text")
-            encoding = {"encoding": "utf-8-sig"} if kind in ("text", "csv") else {}
-            file = glob.escape(str(path.absolute())) if path.is_file() else name
-            splits = datasets.load_dataset(kind, data_files=file, streaming=True, **encoding)
-        else:
-            splits = datasets.load_dataset(*os.fspath(name).split(":", 1), streaming=True)
-        rows = list(
-            islice(splits[next((key for key in ("test", "validation") if key in splits), next(iter(splits)))], 200)
-        )
-    except Exception as error:
-        kind_of_failure = EnvironmentFailure if isinstance(error, ConnectionError) else BadInput
-        raise kind_of_failure(f"--dataset {name} cannot be read: {cause_of(error)}") from error
-    columns = [key for key, value in (rows[0] if rows else {}).items() if isinstance(value, str)]
-    column = "text" if "text" in columns else max(columns, key=lambda key: len(rows[0][key]), default="")
-    text = "\n".join(row[column] for row in rows if row.get(column))[: 20 * DATASET_TOKENS]
-    if len(text) < 40:
-        raise BadInput(f"--dataset {name} has too little text. Give a few sentences at least.")
-    return text
+class Prober:
+    def __init__(self, model: MetaModel, auto_class: str, tokenizer: OutputTokenizer | None) -> None:
+        self.model = model
+        self.config = model.module.config
+        self.auto_class = auto_class
+        self.tokenizer = tokenizer
+        self.takes = inputs_of(model.module)
+        text_config = self.config.get_text_config()
+        self.vocabulary = getattr(text_config, "vocab_size", None) or 0
+        context = getattr(text_config, "max_position_embeddings", None)
+        self.context = context if isinstance(context, int) and context > 0 else 2048
+        self.is_causal = auto_class in CAUSAL and not self.config.is_encoder_decoder
+
+    def _ids(self, text: str, most: int) -> tuple[list[int], bool]:
+        """The text's ids if there is a tokenizer that fits, and else random ones. Also whether they are text."""
+        most = min(most, max(FEWEST_TOKENS, MOST_LOGITS // self.vocabulary))
+        most = min(most, self.context if self.is_causal else self.context - 2)
+        ids = self.tokenizer.encode(text) if self.tokenizer else []
+        if len(ids) > 1 and max(ids) < self.vocabulary:
+            return ids[:most], True
+        reserved = [value for key, value in self.config.to_dict().items() if "_token_i" in key]
+        drawn = torch.randint(self.vocabulary, (2 * most,), generator=torch.Generator().manual_seed(0)).tolist()
+        return [number for number in drawn if number not in reserved][:most], False
+
+    def _positions(self, near: int, far: int) -> torch.Tensor:
+        last = max(self.context - 1, near + far - 1)
+        spread = torch.linspace(near, last, far, dtype=torch.float64).long()
+        return torch.cat([torch.arange(near), spread])[None]
+
+    def _token_batch(self, ids: list[int], far: int) -> dict[str, torch.Tensor]:
+        batch = {"input_ids": torch.tensor([ids])}
+        if "attention_mask" in self.takes:
+            batch["attention_mask"] = torch.ones(1, len(ids), dtype=torch.long)
+        if "decoder_input_ids" in self.takes and self.config.is_encoder_decoder:
+            batch["decoder_input_ids"] = batch["input_ids"]
+        if "position_ids" in self.takes and self.is_causal:
+            batch["position_ids"] = self._positions(len(ids) - far, far)
+        return batch
+
+    def of_text(self, text: str | None = None) -> Probe | None:
+        """Of the user's text, or of ours, which ends in tokens that lie far apart."""
+        if "input_ids" not in self.takes or not self.vocabulary:
+            return None
+        ids, is_text = self._ids(text or SAMPLE, DATASET_TOKENS if text else PROBE_TOKENS)
+        if not self.is_causal and isinstance(end := getattr(self.config, "eos_token_id", None), int):
+            ids = [*(number for number in ids[:-1] if number != end), min(end, self.vocabulary - 1)]  # heads pool there
+        has_far_tokens = not text and self.is_causal and "position_ids" in self.takes
+        far = len(ids) // FAR_SHARE if has_far_tokens else 0
+        scored = len(ids) - far if is_text and self.is_causal else 0
+        return Probe(self._token_batch(ids, far), scored, self.vocabulary)
+
+    def _image_tokens(self, image: Batch) -> int:
+        module = attach(self.model, _placeholders(self.model), ForwardPass(DryProducts()))
+        wanted = inspect.signature(module.get_image_features).parameters
+        features = module.get_image_features(**{name: value for name, value in image.items() if name in wanted})
+        leaves = tree_leaves(getattr(features, "pooler_output", features))
+        return sum(leaf.numel() // leaf.shape[-1] for leaf in leaves if isinstance(leaf, torch.Tensor))
+
+    def _with_image(self, text: Probe, image: Batch) -> Probe | None:
+        """The image's tokens follow the text that is scored."""
+        token = getattr(self.config, "image_token_id", None)
+        if token is None:
+            return replace(text, batch={**text.batch, **image}, scored_tokens=0)
+        try:
+            count = self._image_tokens(image)
+        except Exception:  # the guess at the image's shape was wrong
+            return None
+        ids = text.batch["input_ids"][0].tolist()
+        far = len(ids) // FAR_SHARE
+        near = len(ids) - far
+        batch = self._token_batch([*ids[:near], *[token] * count, *ids[near:]], far)
+        return replace(text, batch={**batch, **image}, scored_tokens=min(near, text.scored_tokens))
+
+    def _with_media(self, text: Probe | None) -> Iterator[Probe]:
+        if text:
+            yield from filter(None, (self._with_image(text, image) for image in media.images(self.config, self.takes)))
+        decoder = {}
+        if "decoder_input_ids" in self.takes and self.vocabulary:
+            decoder["decoder_input_ids"] = torch.tensor([self._ids(SAMPLE, FEWEST_TOKENS)[0]])
+        for medium in (*media.images(self.config, self.takes), *media.sounds(self.config, self.takes)):
+            if text is None:
+                yield Probe({**medium, **decoder})
+            elif "pixel_values" not in medium:
+                yield Probe({**text.batch, **medium})
+
+    def best(self, wants_media: bool) -> Probe | None:
+        """None if nothing is known of what the model takes. A probe that it refuses is given too, to fail on."""
+        text = self.of_text()
+        takes_media = bool(self.takes & {"pixel_values", "input_values", "input_features"})
+        if not takes_media:
+            return text
+        if text and not wants_media and refusal_of(self.model, text.batch) is None:
+            return text
+        first = None
+        for probe in self._with_media(text):
+            first = first or probe
+            if refusal_of(self.model, probe.batch) is None:
+                return probe
+        return text or first
+
+    def is_unfit(self, probe: Probe) -> bool:
+        """Whether the class refuses such a probe at the same line under its own default config, too.
+
+        Then it needs inputs that we cannot make, and the refusal says nothing about this model.
+        """
+        ours = refusal_of(self.model, probe.batch)
+        if ours is None:
+            return False
+        model_class: Any = type(self.model.module)
+        try:
+            default = Prober(MetaModel.build(model_class, model_class.config_class()), self.auto_class, None)
+            default_probe = default.best(wants_media=probe.has_media)
+        except Exception:  # some classes have no usable default
+            return False
+        theirs = refusal_of(default.model, default_probe.batch) if default_probe else None
+        return theirs is not None and place_of(theirs) == place_of(ours)

@@ -9,6 +9,25 @@ import torch
 
 from porting.tensors import LazyTensor, Shape, same_bits
 
+PRODUCT_NOISE = 1e-6
+"""A product may differ in its last bit with the shape of the block, and then round the other way."""
+
+
+def where_rounded(exact: torch.Tensor, written: torch.Tensor) -> torch.Tensor | None:
+    """Which written values are the rounding of the exact ones. None if all are."""
+    if same_bits(exact.to(written.dtype, memory_format=torch.contiguous_format), written):
+        return None
+    if not (exact.is_floating_point() and written.is_floating_point()):
+        return exact == written
+    limits, size = torch.finfo(written.dtype), exact.abs().double()
+    slack = limits.eps * size.clamp(min=limits.tiny) + PRODUCT_NOISE * size.max()
+    return (exact.double() - written.double()).abs() <= slack
+
+
+def is_rounding(exact: torch.Tensor, written: torch.Tensor) -> bool:
+    mask = where_rounded(exact, written)
+    return mask is None or bool(mask.all())
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Unrounded(LazyTensor):
@@ -17,27 +36,32 @@ class Unrounded(LazyTensor):
     base: LazyTensor
     written: LazyTensor
 
+    @classmethod
+    def of(cls, exact: LazyTensor, written: LazyTensor) -> Unrounded:
+        return cls(exact.shape, exact.dtype, exact, written)
+
     @property
     def by_columns(self) -> bool:
         return False
 
+    def select(self, index: int, axis: int = 0) -> LazyTensor:
+        return self.of(self.base.select(index, axis), self.written.select(index, axis))
+
     def fill(self, start: Shape, out: torch.Tensor) -> None:
         self.base.fill(start, out)
         written = self.written.read(start, tuple(out.shape))
-        if not same_bits(out.to(written.dtype, memory_format=torch.contiguous_format), written):
-            limits = torch.finfo(written.dtype)
-            # A product may differ in its last bit with the shape of the block, and then round the other way.
-            slack = limits.eps * out.abs().clamp(min=limits.tiny) + 1e-6 * out.abs().max()
-            out.copy_(torch.where((out - written).abs() <= slack, out, written))
+        mask = where_rounded(out, written)
+        if mask is not None:
+            out.copy_(torch.where(mask, out, written))
+
+
+def _is_narrower(written: LazyTensor, exact: LazyTensor) -> bool:
+    if written.shape != exact.shape or not written.dtype.is_floating_point:
+        return False
+    return torch.promote_types(exact.dtype, written.dtype) != written.dtype
 
 
 def without_rounding(written: Mapping[str, LazyTensor], exact: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
     """Only the tensors that were rounded."""
-    return {
-        name: Unrounded(wide.shape, wide.dtype, wide, written[name])
-        for name, wide in exact.items()
-        if name in written
-        and wide.shape == written[name].shape
-        and written[name].dtype.is_floating_point
-        and torch.promote_types(wide.dtype, written[name].dtype) != written[name].dtype
-    }
+    rounded = [name for name in exact if name in written and _is_narrower(written[name], exact[name])]
+    return {name: Unrounded.of(exact[name], written[name]) for name in rounded}

@@ -1,48 +1,72 @@
 """Whether a model predicts text, which needs no reference."""
 
 import math
+from dataclasses import dataclass
 
-import torch
-
-from porting.checks.arithmetic import Run
 from porting.checks.probe import Probe
 from porting.findings import Check
 
 TRAINED_PARAMETERS = 10_000_000
-CHEAP_PARAMETERS = 400_000_000
+FLUENT_PARAMETERS = 100_000_000
+FLUENT_PERPLEXITY = 80
+SMALL_PERPLEXITY = 300
 WORSE_THAN_BASE = 4
-PROMPT_TOKENS, NEW_TOKENS = 10, 6
+WORSE_THAN_RECORDED = 1.5
+LARGEST_PERPLEXITY = 1e9
 
 
 def _perplexity(loss: float) -> float:
-    return 1e9 if math.isnan(loss) or loss > math.log(1e9) else math.exp(loss)
+    if math.isnan(loss) or loss > math.log(LARGEST_PERPLEXITY):
+        return LARGEST_PERPLEXITY
+    return math.exp(loss)
 
 
-def check_text(probe: Probe, loss: float, base_loss: float | None, parameters: int, allow_untrained: bool) -> Check:
-    perplexity = _perplexity(loss)
-    check = Check("text", "passed", f"perplexity {perplexity:,.1f} on {probe.near} tokens", {"perplexity": perplexity})
-    fault = ""
-    if base_loss is not None:
-        base = check.measures["base_perplexity"] = _perplexity(base_loss)
-        check.detail += f", {base:,.1f} for the base"
-        if base_loss < probe.chance and perplexity > WORSE_THAN_BASE * base:
-            fault = (
-                "The overlay made the base many times worse: it is the wrong base, or the overlay was applied twice."
+@dataclass(frozen=True)
+class TextScore:
+    probe: Probe
+    loss: float
+    base_loss: float | None
+    parameters: int
+    is_users_text: bool
+    is_only_guard: bool
+    """No logits were compared."""
+    recorded_perplexity: float = 0
+    """What the folder's report says, from a run in which logits were compared."""
+
+    @property
+    def strict_limit(self) -> float:
+        is_fluent = self.parameters >= FLUENT_PARAMETERS and not self.is_users_text
+        usual = FLUENT_PERPLEXITY if is_fluent else SMALL_PERPLEXITY
+        return max(usual, WORSE_THAN_RECORDED * self.recorded_perplexity)
+
+    def fault(self) -> str | None:
+        perplexity = _perplexity(self.loss)
+        base_is_trained = self.base_loss is not None and self.base_loss < self.probe.chance
+        if base_is_trained and perplexity > WORSE_THAN_BASE * _perplexity(self.base_loss or 0):
+            return "The overlay made the base many times worse: it is the wrong base, or the overlay was applied twice."
+        if self.parameters <= TRAINED_PARAMETERS:
+            return None
+        if not self.loss < self.probe.chance:
+            return "It is untrained, a delta without its base, wrongly configured, or has another model's tokenizer."
+        if self.is_only_guard and perplexity > self.strict_limit:
+            return (
+                f"No logits were compared, so the text is the only guard, and its limit is {self.strict_limit:,.0f}. "
+                "A wrong layout or RoPE order looks like this; --reference would tell."
             )
-    if not fault and not loss < probe.chance:
-        check.detail += ", no better than chance"
-        if parameters > TRAINED_PARAMETERS:
-            fault = "It is untrained, a delta without its base, wrongly configured, or has another model's tokenizer."
-        else:
-            check.detail += ", which is accepted of so small a model"
-    if fault and not allow_untrained:
-        check.status = "failed"
-        check.detail += f". {fault} If this is expected, give fitting text with --dataset, or pass --allow-untrained."
-    return check
+        return None
 
-
-def continuation(probe: Probe, run: Run) -> list[list[int]]:
-    ids = probe.inputs["input_ids"][:, : min(PROMPT_TOKENS, probe.near)]
-    for _ in range(NEW_TOKENS):
-        ids = torch.cat([ids, run({"input_ids": ids}).logits[:, -1].argmax(-1, keepdim=True)], 1)
-    return [ids[0, :-NEW_TOKENS].tolist(), ids[0, -NEW_TOKENS:].tolist()]
+    def check(self, allow_untrained: bool) -> Check:
+        measures = {"perplexity": _perplexity(self.loss)}
+        detail = f"perplexity {measures['perplexity']:,.1f} on {self.probe.scored_tokens} tokens"
+        if self.base_loss is not None:
+            measures["base_perplexity"] = _perplexity(self.base_loss)
+            detail += f", {measures['base_perplexity']:,.1f} for the base"
+        if not self.loss < self.probe.chance:
+            detail += ", no better than chance"
+            if self.parameters <= TRAINED_PARAMETERS:
+                detail += ", which is accepted of so small a model"
+        fault = self.fault()
+        if fault is None or allow_untrained:
+            return Check("text", "passed", detail, measures)
+        advice = "If this is expected, give fitting text with --dataset, or pass --allow-untrained."
+        return Check("text", "failed", f"{detail}. {fault} {advice}", measures)

@@ -5,7 +5,7 @@ import os
 import sys
 import traceback
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Annotated, Any
 
 import typer
@@ -13,9 +13,10 @@ import typer
 import porting
 from porting.cli import show
 from porting.cli.flags import parse_settings, taking
+from porting.cli.muting import muted_libraries
 from porting.cli.progress import plain_progress, progress_bar
-from porting.errors import BadInput, PortError, cause_of, did_you_mean
-from porting.options import CheckOptions, MergeOptions, PlanOptions, PortOptions, PushOptions
+from porting.errors import BadInput, PortError, cause_of, did_you_mean, place_of
+from porting.options import CheckOptions, MergeOptions, PlanOptions, PortOptions, Progress, PushOptions
 from porting.report import Report
 
 ABOUT = """Turn a checkpoint that transformers cannot load into a checked transformers model.
@@ -38,6 +39,12 @@ SourceArgument = Annotated[
 ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help="A transformers folder.")]
 
 
+def _progress(is_shown: bool) -> AbstractContextManager[Progress | None]:
+    if not is_shown:
+        return nullcontext()
+    return progress_bar() if sys.stderr.isatty() else plain_progress()
+
+
 def _execute(
     job: Callable[..., Report], flags: dict[str, Any], render: Callable[[Report], Iterable[show.Line]]
 ) -> None:
@@ -47,13 +54,7 @@ def _execute(
     try:
         if "set" in options:
             options["set"] = parse_settings(options["set"])
-        with (
-            nullcontext()
-            if quiet or silent
-            else progress_bar()
-            if sys.stderr.isatty()
-            else plain_progress() as progress
-        ):
+        with _progress(is_shown=not (quiet or silent)) as progress, nullcontext() if debug else muted_libraries():
             report = job(**options, progress=progress)
     except (Exception, KeyboardInterrupt) as error:
         if debug:
@@ -80,9 +81,10 @@ def _explain(error: BaseException) -> tuple[int, str]:
         return 130, "Interrupted. The sources are untouched; run the same command again to resume."
     if isinstance(error, MemoryError):
         return 3, "The machine ran out of memory. Try fewer --workers."
+    fault = f"{type(error).__name__} at {place_of(error)}: {cause_of(error)}"
     return (
         2,
-        f"Unexpected {type(error).__name__}: {cause_of(error)}. Please report it, with the output of --debug.",
+        f"This is a fault in port-model, not in your files. {fault}. Please report it, with the output of --debug.",
     )
 
 
@@ -145,12 +147,15 @@ def formats(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")]
     from porting.maps import installed
     from porting.sources import all_formats
 
-    lists = {"Sources": {s.name: s.about for s in all_formats()}, "Maps": {d.name: d.about for d in installed()}}
+    lists = {
+        "Sources": {known.name: known.about for known in all_formats()},
+        "Maps": {dialect.name: dialect.about for dialect in installed()},
+    }
     if as_json:
         print(json.dumps({title.lower(): entries for title, entries in lists.items()}, indent=1))
         return
     for title, entries in lists.items():
-        show.write(("" if n else title, f"{name:<19} {about}") for n, (name, about) in enumerate(entries.items()))
+        show.write(show.labelled(title, (f"{name:<19} {about}" for name, about in entries.items())))
 
 
 def run(arguments: list[str], launched: bool = False) -> int:

@@ -11,6 +11,8 @@ import typer
 
 from porting.errors import BadInput
 
+PYTHON_WORDS = {"None": "null", "True": "true", "False": "false"}
+
 
 def _text(metavar: str, about: str, *names: str) -> tuple[Any, Any]:
     return Annotated[str | None, typer.Option(*names, metavar=metavar, help=about, show_default=False)], None
@@ -92,12 +94,12 @@ def parse_settings(pairs: list[str]) -> dict[str, Any]:
         key, equals, text = pair.partition("=")
         if not equals or not key:
             raise BadInput(f"--set {pair}: write it as KEY=VALUE.")
-        try:
-            settings[key] = (
-                text
-                if key.endswith("_version")
-                else json.loads({"None": "null", "True": "true", "False": "false"}.get(text, text))
-            )
-        except ValueError:
-            settings[key] = text
+        settings[key] = text if key.endswith("_version") else _parsed(text)  # 1.10 is no number
     return settings
+
+
+def _parsed(text: str) -> Any:
+    try:
+        return json.loads(PYTHON_WORDS.get(text, text))
+    except ValueError:
+        return text

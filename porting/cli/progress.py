@@ -38,7 +38,8 @@ def progress_bar() -> Iterator[Progress]:
         def tell(stage: str, done: int, total: int) -> None:
             nonlocal current
             if current != (stage, total):
-                current, bar.columns = (stage, total), (*columns, *amounts * bool(total))
+                current = (stage, total)
+                bar.columns = (*columns, *amounts) if total else tuple(columns)
                 bar.reset(task, description=stage, total=total or 1)
             bar.update(task, completed=done)
 

@@ -8,13 +8,25 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import TextIO
 
-from porting.errors import some
-from porting.findings import Check
+from porting.errors import shortened, some
+from porting.findings import Check, TensorEntry, Value
 from porting.report import Report
 
 Line = tuple[str, str]
 MARKS = {"passed": "ok", "failed": "FAILED", "skipped": "skipped"}
-COLOURS = {"ok": 32, "FAILED": 31, "Error": 31, "skipped": 33, "Note": 33, "Assumed": 33, "Open": 33}
+COLOURS = {
+    "ok": 32,
+    "FAILED": 31,
+    "Error": 31,
+    "skipped": 33,
+    "Note": 33,
+    "Assumed": 33,
+    "Open": 33,
+    "Warning": 33,
+    "Checked": 32,
+}
+COUNT_UNITS = ("", "k", "M", "B", "T")
+BYTE_UNITS = (" bytes", " kB", " MB", " GB", " TB")
 
 
 def write(lines: Iterable[Line], stream: TextIO | None = None) -> None:
@@ -37,29 +49,36 @@ def _amount(count: float, units: Iterable[str]) -> str:
 
 
 def _size(report: Report) -> str:
-    size = _amount(report.bytes, (" bytes", " kB", " MB", " GB", " TB"))
-    return f"{_amount(report.parameters, ('', 'k', 'M', 'B', 'T'))} parameters, {size}" + f" of {report.dtype}" * bool(
-        report.dtype
-    )
+    size = f"{_amount(report.parameters, COUNT_UNITS)} parameters, {_amount(report.bytes, BYTE_UNITS)}"
+    return f"{size} of {report.dtype}" if report.dtype else size
+
+
+def labelled(label: str, rows: Iterable[str]) -> Iterator[Line]:
+    """Only the first row shows the label."""
+    for row in rows:
+        yield label, row
+        label = ""
 
 
 def _found(report: Report) -> Iterator[Line]:
     for entry in report.inputs:
-        if entry.format:
-            yield (
-                "Found",
-                f"{entry.format} in {entry.name}" + f" (the {entry.role})" * (entry.role not in ("source", "model")),
-            )
+        if not entry.format:
+            continue
+        text = f"{entry.format} in {entry.name}"
+        if entry.role not in ("source", "model"):
+            text += f" (the {entry.role})"
+        yield "Found", text
     if report.architecture:
-        yield "Model", f"{report.architecture}, {_size(report)}" + f", by the map {report.map}" * bool(report.map)
+        text = f"{report.architecture}, {_size(report)}"
+        if report.map:
+            text += f", by the map {report.map}"
+        yield "Model", text
 
 
-def _checks(report: Report, in_full: bool = True) -> Iterator[Line]:
+def _checks(report: Report, failures_follow: bool = False) -> Iterator[Line]:
     for check in report.checks:
-        yield (
-            MARKS[check.status],
-            f"{check.name}: {check.detail if in_full or check.status != 'failed' else 'see below'}",
-        )
+        detail = "see below" if failures_follow and check.status == "failed" else check.detail
+        yield MARKS[check.status], f"{check.name}: {detail}"
 
 
 def _ignored(report: Report) -> Iterator[Line]:
@@ -77,27 +96,37 @@ def _files(report: Report) -> Iterator[Line]:
         yield from _folded(label, rows)
 
 
+def _written(report: Report) -> Line:
+    text = str(report.output)
+    if report.resumed_shards:
+        text += f" ({report.resumed_shards} shards were already done)"
+    if not report.architecture:
+        text += f": {len(report.tensors)} tensors, {_size(report)}"
+    return "Wrote", text
+
+
+def _verdict(report: Report) -> Line:
+    passed = {check.name for check in report.checks if check.status == "passed"}
+    sides = [side for name, side in (("logits", "the source's"), ("reference", "the reference's")) if name in passed]
+    if sides:
+        return "Checked", f"Logits were compared, and equal {' and '.join(sides)}."
+    return "Warning", "Logits were NOT compared, so nothing shows that this model computes what its source did."
+
+
 def summary(report: Report, loads_from: str | None = None) -> Iterator[Line]:
     yield from _found(report)
     yield from _checks(report)
     if assumed := [f"{key}={value.value}" for key, value in report.config.items() if value.origin == "assumed"]:
         yield "Assumed", f"{', '.join(assumed)} (change with --set)"
-    if kept_by_merge := sum("merge" in reason for reason in report.dropped.values()):
-        yield (
-            "Note",
-            f"{kept_by_merge} tensors that transformers does not run were left out; `port-model merge` keeps them.",
-        )
     yield from _ignored(report)
     if left := [entry.name for entry in report.files if entry.fate == "left behind"]:
         yield "Left", f"{some(left, 4)} (`port-model inspect` gives the reasons)"
     yield from (("Note", note) for note in report.notes)
     if report.output:
-        resumed = f" ({report.resumed_shards} shards were already done)" * bool(report.resumed_shards)
-        yield (
-            "Wrote",
-            report.output + resumed + f": {len(report.tensors)} tensors, {_size(report)}" * (not report.architecture),
-        )
+        yield _written(report)
     yield from _whereabouts(report, loads_from)
+    if report.architecture:
+        yield _verdict(report)
 
 
 def pushed(report: Report, repo: str) -> Iterator[Line]:
@@ -109,7 +138,7 @@ def _whereabouts(report: Report, loads_from: str | None) -> Iterator[Line]:
     if report.pushed_to:
         yield "Pushed", report.pushed_to
     if loads_from and report.auto_class:
-        trust = ", trust_remote_code=True" * report.needs_remote_code
+        trust = ", trust_remote_code=True" if report.needs_remote_code else ""
         yield "Load", f"{report.auto_class}.from_pretrained({loads_from!r}{trust})"
 
 
@@ -118,21 +147,24 @@ def _folded(label: str, rows: Iterable[str]) -> Iterator[Line]:
     rows = list(rows)
     patterns = [re.sub(r"(?<=\.)\d+(?=[. ])", "*", row) for row in rows]
     example = dict(zip(patterns, rows))
-    for number, (pattern, count) in enumerate(Counter(patterns).items()):
-        yield "" if number else label, f"{pattern}  x{count}" if count > 1 else example[pattern]
+    counts = Counter(patterns)
+    return labelled(label, (f"{row}  x{count}" if count > 1 else example[row] for row, count in counts.items()))
+
+
+def _config_row(key: str, value: Value) -> str:
+    origin = f"{value.origin}: {value.how}" if value.how else value.origin
+    return f"{key} = {shortened(value.value, 70)}  ({origin})"
+
+
+def _tensor_row(name: str, entry: TensorEntry) -> str:
+    row = f"{name} {entry.shape} {entry.dtype}"
+    return row if entry.origin == name else f"{row}  <- {entry.origin} "
 
 
 def plan(report: Report) -> Iterator[Line]:
     yield from _found(report)
-    values = [
-        f"{key} = {value.value!s:.70}  ({value.origin}{': ' * bool(value.how)}{value.how})"
-        for key, value in report.config.items()
-    ]
-    yield from (("" if number else "Config", row) for number, row in enumerate(values))
-    rows = (
-        f"{name} {t.shape} {t.dtype}" + f"  <- {t.origin} " * (t.origin != name) for name, t in report.tensors.items()
-    )
-    yield from _folded("Tensors", rows)
+    yield from labelled("Config", (_config_row(key, value) for key, value in report.config.items()))
+    yield from _folded("Tensors", (_tensor_row(name, entry) for name, entry in report.tensors.items()))
     yield from _folded("Dropped", (f"{name} - {reason}" for name, reason in report.dropped.items()))
     yield from _folded("Unused", (f"{name} {shape}" for name, shape in report.unmatched_source.items()))
     yield from _folded("Unfilled", (f"{name} {shape}" for name, shape in report.unmatched_target.items()))
@@ -141,10 +173,7 @@ def plan(report: Report) -> Iterator[Line]:
     yield from (("Open", f"{key} is {about}") for key, about in report.open.items())
     yield from (("Note", note) for note in report.notes)
     if report.tensors:
-        yield (
-            "Disk",
-            f"{_amount(report.bytes, (' bytes', ' kB', ' MB', ' GB', ' TB'))} for the output, and no second copy",
-        )
+        yield "Disk", f"{_amount(report.bytes, BYTE_UNITS)} for the output, and no second copy"
     if report.output:
         yield "Wrote", f"{report.output}: review its doubts, then pass it to --map"
 
@@ -163,7 +192,7 @@ def chart(check: Check) -> Iterator[Line]:
 def failure(message: str, report: Report | None) -> Iterator[Line]:
     if report:
         yield from _found(report)
-        yield from _checks(report, in_full=False)
+        yield from _checks(report, failures_follow=True)
         if failed := next((check for check in report.checks if check.status == "failed" and check.layers), None):
             yield from chart(failed)
-    yield from (("" if number else "Error", line) for number, line in enumerate(message.split("\n")))
+    yield from labelled("Error", message.split("\n"))

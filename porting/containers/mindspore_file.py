@@ -116,7 +116,7 @@ def _whole(slices: list[LazyTensor], shape: list[int]) -> LazyTensor:
 
 
 @dataclass(frozen=True)
-class Placement:
+class Sharding:
     """How one parameter is spread over the ranks of a pipeline stage."""
 
     devices: list[int]
@@ -126,14 +126,14 @@ class Placement:
     is_regular: bool
 
 
-def read_strategy(file: File) -> dict[str, Placement]:
+def read_strategy(file: File) -> dict[str, Sharding]:
     with reading(file, "a MindSpore strategy file"), file.stream() as stream:
         placements = {}
         for item in Message(stream, 0, file.size).messages(3, limits.TENSORS):
             layout = item.messages(2)[0]
             maps = layout.messages(2)
             uneven = any(part.numbers(1) for part in layout.messages(3))
-            placements[item.text(1)] = Placement(
+            placements[item.text(1)] = Sharding(
                 devices=layout.messages(1)[0].numbers(1),
                 device_axes=maps[0].numbers(1) if maps else [],
                 shard_step=sum(layout.numbers(6)),

@@ -14,9 +14,9 @@ from porting.errors import BadInput, some
 from porting.files.kinds import STEP_FOLDER, may_hold_weights
 from porting.files.likeness import Likeness, likeness
 from porting.sources import read_source
-from porting.sources.base import NUMBER, RawCheckpoint, Tensors
+from porting.sources.base import NUMBER, RawCheckpoint, Request, Tensors
 from porting.sources.state import weights_in
-from porting.storage import Folder, Location
+from porting.storage import Folder
 
 OF_A_MODEL = re.compile(r"weight|bias|embed|lora")
 WHOLE_MODEL = re.compile(r"(model|pytorch_model|consolidated)([-.][\w.-]+|_fsdp)?\.(safetensors|bin|pth)")
@@ -34,7 +34,7 @@ def _weights_in(folder: Folder, name: str) -> Tensors:
     """Nothing for a file of data, of pickled arguments, or one that was never downloaded."""
     try:
         file = folder.unrecorded().file(name)
-        tensors = weights_in(read_file(file), file.path)[0]
+        tensors = weights_in(read_file(file), file.path).tensors
     except (BadInput, ValueError):
         return {}
     return tensors if any(map(OF_A_MODEL.search, tensors)) else {}
@@ -131,7 +131,7 @@ class _Judge:
     def _last_step(self, folder: Folder) -> tuple[re.Match[str], RawCheckpoint] | None:
         for step in sorted(folder.folders_like(STEP_FOLDER), key=lambda step: -int(step[1])):
             try:
-                return step, read_source(Location(folder.unrecorded() / step[0]))
+                return step, read_source(Request(folder.unrecorded() / step[0], None, []))
             except BadInput:
                 continue  # unfinished
         return None

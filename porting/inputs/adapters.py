@@ -7,26 +7,21 @@ from fnmatch import fnmatchcase
 from pathlib import PureWindowsPath
 from typing import Any
 
-from porting.checkpoint import Checkpoint
+from porting.checkpoint import Checkpoint, Level
 from porting.errors import BadInput, some
+from porting.inputs.companions import is_projector
 from porting.inputs.locating import REPO_ID
 from porting.inputs.opened import Inputs
 from porting.overlays.lora import Adapter, holds_adapter, separate
 from porting.overlays.lora_settings import refuse_other_methods, unknown_adapter_settings
 from porting.sources import read_source
-from porting.sources.base import RawCheckpoint, Tensors
-from porting.storage import Location, first_with
+from porting.sources.base import RawCheckpoint, Request, Tensors
+from porting.storage import first_with
 from porting.tensors import equal, same_but_for_rounding
 
 TRAINED_WHOLE = ("non_lora_trainables.bin", "trainable_params.bin")
 """Where trainers keep the tensors that they trained beside an adapter."""
 NOT_OF_THE_MODEL = ("quantization_config", "_name_or_path", "transformers_version", "dtype", "torch_dtype", "use_cache")
-
-
-def is_projector(checkpoint: Checkpoint) -> bool:
-    return any(".mm_projector." in name for name in checkpoint.tensors) and not any(
-        ".layers." in name for name in checkpoint.tensors
-    )
 
 
 def _settings(raw: RawCheckpoint) -> dict[str, Any] | None:
@@ -40,23 +35,27 @@ def _check_settings(inputs: Inputs, adapter: Adapter) -> None:
     if adapter.settings is None and adapter.parts:
         raise BadInput(f"{adapter.label}: adapter_config.json, which has the LoRA's alpha, is missing. Put it there.")
     refuse_other_methods(adapter.label, adapter.settings or {})
-    inputs.settings.account_for(adapter.label, unknown_adapter_settings(adapter.settings or {}), inputs.options)
+    inputs.unknown_settings.account_for(adapter.label, unknown_adapter_settings(adapter.settings or {}), inputs.options)
 
 
 def without_own_adapter(inputs: Inputs, checkpoint: Checkpoint) -> Checkpoint:
     """A training checkpoint of a PEFT model holds the base and the adapter together."""
-    is_adapter, tensors = holds_adapter(checkpoint.tensors), checkpoint.tensors
-    if is_adapter:
-        tensors, inputs.own_adapter = separate(checkpoint.label, tensors, _settings(checkpoint.raw))
-    if is_projector(checkpoint) or (inputs.own_adapter and not set(inputs.own_adapter.names()) <= set(tensors)):
-        raise BadInput(
-            f"{checkpoint.label}: this is {'a LoRA adapter' if is_adapter else 'a projector'} without its base model. "
-            f"Give the base as the source, and this with --lora."
-        )
-    if not inputs.own_adapter:
+    if is_projector(inputs, checkpoint):
+        raise _lacks_base(checkpoint, "a projector")
+    if not holds_adapter(checkpoint.tensors):
         return checkpoint
-    _check_settings(inputs, inputs.own_adapter)
+    tensors, adapter = separate(checkpoint.label, checkpoint.tensors, _settings(checkpoint.raw))
+    if not set(adapter.names()) <= set(tensors):
+        raise _lacks_base(checkpoint, "a LoRA adapter")
+    _check_settings(inputs, adapter)
+    inputs.overlays.own_adapter = adapter
     return replace(checkpoint, tensors=tensors).recognised()
+
+
+def _lacks_base(checkpoint: Checkpoint, kind: str) -> BadInput:
+    return BadInput(
+        f"{checkpoint.label}: this is {kind} without its base model. Give the base as the source, and this with --lora."
+    )
 
 
 def _trained_beside(inputs: Inputs, raw: RawCheckpoint) -> Tensors:
@@ -64,7 +63,7 @@ def _trained_beside(inputs: Inputs, raw: RawCheckpoint) -> Tensors:
     for name in TRAINED_WHOLE:
         folder = first_with(raw.side_folders, name)
         if folder and not any(fnmatchcase(name, glob) for glob in inputs.options.drop):
-            tensors |= read_source(Location(folder, name)).ranks[0].tensors
+            tensors |= read_source(Request(folder, name, [])).ranks[0].tensors
     return tensors
 
 
@@ -88,11 +87,11 @@ def _require_same_base(inputs: Inputs, run: Checkpoint) -> None:
 
 def _own_config(inputs: Inputs, checkpoint: Checkpoint) -> dict[str, Any] | None:
     """Training may have changed the model's config, as a longer context does."""
-    config, base = checkpoint.config, inputs.base.config or {}
-    if not config or "model_type" not in config or config == base:
+    config, base = checkpoint.settings[Level.CONFIG_FILE], inputs.base.settings[Level.CONFIG_FILE]
+    if "model_type" not in config or config == base:
         return None
     config = {key: value for key, value in config.items() if key != "quantization_config"}
-    if checkpoint.dialect and checkpoint.dialect.own_config(config):
+    if checkpoint.dialect and checkpoint.dialect.owns(config):
         return config
     if base.get("model_type", config["model_type"]) != config["model_type"]:
         raise BadInput(
@@ -119,7 +118,7 @@ def given_adapter(inputs: Inputs, checkpoint: Checkpoint) -> Adapter:
     whole, adapter = separate(checkpoint.label, trained | _trained_beside(inputs, raw), _settings(raw))
     adapter.replacements = whole | adapter.replacements
     _check_settings(inputs, adapter)
-    if not (adapter.parts or is_projector(checkpoint)):
+    if not (adapter.parts or is_projector(inputs, checkpoint)):
         raise BadInput(f"{checkpoint.label}: it holds no LoRA tensors. For the difference of two models, use --delta.")
     _require_same_base(inputs, checkpoint)
     _note_other_base(inputs, adapter.settings or {})

@@ -6,16 +6,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import PurePath
 
-from porting.checkpoint import Checkpoint, Given, join_ranks
+from porting import maps
+from porting.checkpoint import Checkpoint, Level, Settings, join_ranks
 from porting.files import inventory
 from porting.findings import Input, InputFile
 from porting.inputs.locating import inside, locate
 from porting.integrity import refuse_doubles, refuse_unfilled_ends
 from porting.options import Options, PathLike
-from porting.overlays.lora import Adapter
-from porting.overlays.tower import Tower
+from porting.overlays.stack import Overlays
+from porting.rules import Dialect
 from porting.sources import read_source
-from porting.sources.base import RawCheckpoint
+from porting.sources.base import RawCheckpoint, Request
 from porting.storage import File, Folder, Location
 from porting.storage.file import REMOTE_THREADS
 from porting.unknown_settings import UnknownSettings
@@ -27,10 +28,8 @@ class Inputs:
     reads_values: bool
     """False for `inspect`, which looks at names and shapes alone."""
     base: Checkpoint = field(init=False)
-    own_adapter: Adapter | None = None
-    delta: Checkpoint | None = None
-    adapters: list[Adapter] = field(default_factory=list)
-    tower: Tower | None = None
+    overlays: Overlays = field(default_factory=Overlays)
+    given_dialect: Dialect | None = None
     tokenizer: Location | None = None
     config_folder: Folder | None = None
     side_folders: list[Folder] = field(default_factory=list)
@@ -43,9 +42,13 @@ class Inputs:
     carried: dict[str, File] = field(default_factory=dict)
     left_behind: dict[PurePath, str] = field(default_factory=dict)
     """The reasons that a file's name does not give."""
-    settings: UnknownSettings = field(default_factory=UnknownSettings)
+    unknown_settings: UnknownSettings = field(default_factory=UnknownSettings)
     problems: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+
+    @property
+    def dialects(self) -> list[Dialect]:
+        return [self.given_dialect, *maps.installed()] if self.given_dialect else maps.installed()
 
     @property
     def raw(self) -> list[RawCheckpoint]:
@@ -90,19 +93,27 @@ class Inputs:
         self.locations[role] = location
         return location
 
-    def read(self, role: str, given: Given, tag: str | None = None) -> Checkpoint:
+    def read(self, role: str, given: Settings | None = None, tag: str | None = None) -> Checkpoint:
+        """`given` has what the options say about it."""
+        given = given or Settings()
         location, config = self.locations[role], self.locations.get("config")
-        raw = read_source(
-            location,
-            tag,
-            given.config,
+        request = Request(
+            location.folder,
+            location.file,
+            side_folders=[],
+            tag=tag,
+            config=dict(given[Level.CONFIG_OPTION]) or None,
             wants_adapter=role == "lora",
             verify=self.options.verify,
             config_folder=config.folder if config else None,
+            dialects=self.dialects,
         )
+        raw = read_source(request)
         if self.reads_values:
             refuse_doubles(raw.shares)
             if role != "delta":  # what was not trained has a delta of zeros
                 refuse_unfilled_ends(tensor for rank in raw.ranks for tensor in rank.tensors.values())
-        self.checkpoints[role] = join_ranks(str(location), raw, given)
+        dialect = self.given_dialect if role == "source" else None
+        drop = () if role == "vision tower" else self.options.drop
+        self.checkpoints[role] = join_ranks(str(location), raw, given, dialect, drop)
         return self.checkpoints[role]

@@ -7,17 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from porting import maps
-from porting.checkpoint import Given
+from porting.checkpoint import Level, Settings
 from porting.errors import BadInput, did_you_mean
 from porting.files import carried_files, judge_other_weights
-from porting.inputs.adapters import given_adapter, is_projector, without_own_adapter
-from porting.inputs.locating import REPO_ID
+from porting.inputs.adapters import given_adapter, without_own_adapter
+from porting.inputs.companions import is_projector, open_tower
 from porting.inputs.opened import Inputs
 from porting.options import Options, PathLike
 from porting.overlays.lora import holds_adapter
-from porting.overlays.tower import Tower
 from porting.rules.settings import ARITHMETIC_WORDS, LAYOUT_WORDS
-from porting.sources import SIDE_FILES
+from porting.sources import stands_for_folder
 from porting.storage import Location, first_with
 
 
@@ -25,54 +24,57 @@ def open_inputs(source: PathLike, options: Options, names_stay: bool = False, re
     """With `names_stay` the tensors will not become a transformers model, so a PEFT model's stay as they are."""
     options.tell("Reading the source")
     inputs = Inputs(options, reads_values)
-    location, config = inputs.locate("source", source), _given_config(inputs)
-    given = Given(config, options.set, maps.chosen(options.map) if options.map else None, options.drop)
+    location = inputs.locate("source", source)
+    given = Settings({Level.CONFIG_OPTION: _given_config(inputs), Level.SET_OPTION: options.set})
+    inputs.given_dialect = maps.chosen(options.map) if options.map else None
     # --tag names a step of the run that was trained, and under --lora that run is the adapter.
     tagged = "lora" if options.lora and not _has_steps(location, options.tag) else "source"
     inputs.base = inputs.read("source", given, options.tag if tagged == "source" else None)
     inputs.config_folder = inputs.config_folder or first_with(inputs.base.raw.side_folders, "config.json")
     if not names_stay:
         inputs.base = without_own_adapter(inputs, inputs.base)
-    if options.delta:
-        inputs.locate("delta", options.delta)
-        delta = inputs.read("delta", Given(drop=options.drop))
-        if is_projector(delta) or holds_adapter(delta.tensors):
-            inputs.adapters.append(given_adapter(inputs, delta))
-        else:
-            inputs.delta = delta
-    if options.lora:
-        inputs.locate("lora", options.lora)
-        lora = inputs.read("lora", Given(drop=options.drop), options.tag if tagged == "lora" else None)
-        inputs.adapters.append(given_adapter(inputs, lora))
-    inputs.side_folders = [
-        folder for held in reversed(inputs.raw) for folder in held.side_folders
-    ] + inputs.side_folders
+    _open_overlays(inputs, options.tag if tagged == "lora" else None)
+    latest_first = [folder for raw in reversed(inputs.raw) for folder in raw.side_folders]
+    inputs.side_folders = latest_first + inputs.side_folders
     if not names_stay:
-        inputs.tower = _tower(inputs, config)
+        inputs.overlays.tower = open_tower(inputs)
         inputs.carried = carried_files({role: held.raw for role, held in inputs.checkpoints.items()}, options.drop)
     if options.tokenizer:
         inputs.tokenizer = inputs.locate("tokenizer", options.tokenizer)
-    inputs.other_paths += [
-        Path(path).absolute() for path in (options.map, options.dataset) if path and Path(path).exists()
-    ]
+    for path in (options.map, options.dataset):
+        if path and Path(path).exists():
+            inputs.other_paths.append(Path(path).absolute())
     _account_for_settings(inputs, names_stay)
     other_tensors = _account_for_other_weights(inputs, tagged if options.tag else None)
     _refuse_idle_drops(inputs, other_tensors)
     return inputs
 
 
+def _open_overlays(inputs: Inputs, adapters_tag: str | None) -> None:
+    options, overlays = inputs.options, inputs.overlays
+    if options.delta:
+        inputs.locate("delta", options.delta)
+        delta = inputs.read("delta")
+        if is_projector(inputs, delta) or holds_adapter(delta.tensors):
+            overlays.adapters.append(given_adapter(inputs, delta))
+        else:
+            overlays.delta = delta
+    if options.lora:
+        inputs.locate("lora", options.lora)
+        overlays.adapters.append(given_adapter(inputs, inputs.read("lora", tag=adapters_tag)))
+
+
 def _account_for_settings(inputs: Inputs, names_stay: bool) -> None:
     """Where no model is made, only a setting that may change the join matters."""
-    recorded = {
-        name for adapter in (inputs.own_adapter, *inputs.adapters) if adapter for name in adapter.settings or ()
-    }
+    recorded = {name for adapter in inputs.overlays.all_adapters for name in adapter.settings or ()}
     for checkpoint in inputs.checkpoints.values():
-        recorded |= {*(checkpoint.config or ()), *(checkpoint.recorded or ()), *(checkpoint.given.config or ())}
+        recorded |= checkpoint.settings.names
         dialect = checkpoint.dialect
-        if dialect and not (names_stay and len(checkpoint.raw.ranks) == 1):
-            topic = LAYOUT_WORDS if names_stay else ARITHMETIC_WORDS
-            unknown = dialect.unknown_settings(checkpoint.settings_for(dialect) or {}, topic)
-            inputs.settings.account_for(checkpoint.label, unknown, inputs.options)
+        if dialect is None or (names_stay and len(checkpoint.raw.ranks) == 1):
+            continue
+        topic = LAYOUT_WORDS if names_stay else ARITHMETIC_WORDS
+        unknown = dialect.unknown_settings(checkpoint.settings.own(dialect) or {}, topic)
+        inputs.unknown_settings.account_for(checkpoint.label, unknown, inputs.options)
     for name in inputs.options.ignore_setting:
         if name not in recorded:
             hint = did_you_mean(name, map(str, recorded))
@@ -84,7 +86,7 @@ def _account_for_other_weights(inputs: Inputs, tagged: str | None) -> list[str]:
     used, names = inputs.used_files, []
     for role, checkpoint in inputs.checkpoints.items():
         location = inputs.locations[role]
-        if location.file in (None, *SIDE_FILES):
+        if stands_for_folder(location.file):
             verdicts = judge_other_weights(
                 checkpoint,
                 used,
@@ -121,26 +123,3 @@ def _given_config(inputs: Inputs) -> dict[str, Any] | None:
 
 def _has_steps(location: Location, tag: str | None) -> bool:
     return tag is not None and any(tag in found[0] for found in location.folder.folders_like(".*"))
-
-
-def _tower(inputs: Inputs, given_config: dict[str, Any] | None) -> Tower | None:
-    options = inputs.options
-    overlays = [*(adapter.config for adapter in reversed(inputs.adapters)), inputs.delta and inputs.delta.config]
-    configs = [config for config in (given_config, *overlays, inputs.base.config) if config]
-    llava = next((c for c in configs if "mm_vision_tower" in c and "text_config" not in c), None)
-    if llava is None:
-        if options.vision_tower:
-            raise BadInput("--vision-tower is for LLaVA checkpoints, and no config here has mm_vision_tower.")
-        return None
-    named = str(llava["mm_vision_tower"])
-    if not options.vision_tower and (not REPO_ID.fullmatch(named) or Path(named).exists()):
-        raise BadInput(f"The config names the vision tower by a path, {named!r:.120}. Give it with --vision-tower.")
-    found = inputs.locate("vision tower", options.vision_tower or named)
-    was_trained = llava.get("unfreeze_mm_vision_tower") or "mm_vision_tower" in str(llava.get("mm_tunable_parts"))
-    tensors = {} if was_trained else inputs.read("vision tower", Given()).tensors
-    folder = found.folder
-    if "preprocessor_config.json" not in folder and "processor_config.json" in folder:
-        images = folder.settings("processor_config.json").get("image_processor", {})
-    else:
-        images = folder.settings("preprocessor_config.json")
-    return Tower(str(found), folder.settings("config.json"), images, tensors, inputs.reads_values)

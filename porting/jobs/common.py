@@ -70,6 +70,8 @@ def raise_if_failed(report: Report, afterword: str = "") -> None:
         failed = [
             f"The {check.name} check failed: {check.detail}" for check in report.checks if check.status == "failed"
         ]
-        error = CheckFailed("\n".join([*failed, *[afterword] * bool(afterword)]))
+        if afterword:
+            failed.append(afterword)
+        error = CheckFailed("\n".join(failed))
         error.report = report
         raise error

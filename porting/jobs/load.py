@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from porting.checks.choices import settle
 from porting.checks.evaluator import Evaluator
-from porting.checks.evidence import settle
 from porting.inputs import Inputs, open_inputs
 from porting.integrity import Audit
 from porting.jobs.port import config_of
@@ -76,10 +76,9 @@ def state_dict(source: PathLike, options: Options) -> StateDict:
 def load(source: PathLike, options: Options) -> Any:
     inputs = open_inputs(source, options)
     plan = _settled(inputs)
-    assert plan.architecture
     config = build_config(plan.architecture.model_class.config_class, config_of(plan))
     tensors = _stored(plan)
     with SourceCheck.watching(inputs, tensors.values()) as source_check:
-        model = load_from_tensors(plan.architecture, config, StateDict(tensors), plan.dtype, plan.generation)
+        model = load_from_tensors(plan.architecture, config, StateDict(tensors), plan.dtype, plan.files.generation)
         source_check.result()
     return model

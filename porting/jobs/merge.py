@@ -15,8 +15,8 @@ from porting.jobs.common import SCANNED, output_path, protected, write_weights
 from porting.jobs.source_check import SourceCheck
 from porting.model_files import WEIGHTS
 from porting.options import Options, PathLike
-from porting.overlays.delta import apply_delta, speaks_like
-from porting.overlays.lora import Adapter, apply_adapter
+from porting.overlays.delta import speaks_like
+from porting.overlays.lora import Adapter, Fit
 from porting.report import Report
 from porting.rules.names import folded
 from porting.storage import LocalFolder
@@ -30,64 +30,77 @@ TORCH_SUFFIXES = (".pt", ".pth", ".bin")
 OTHER_NAMES = "The overlay does not have the base's names. `port-model SOURCE OUTPUT` can map them; `merge` cannot."
 
 
+class _SameNames:
+    """`merge` keeps the source's names, so an overlay must have them."""
+
+    def __init__(self, inputs: Inputs) -> None:
+        self._inputs = inputs
+        self.touched_ties: dict[str, str] = {}
+
+    def for_delta(self, base: Checkpoint, delta: Checkpoint) -> tuple[Checkpoint, Checkpoint]:
+        if not speaks_like(base, delta):
+            raise BadInput(OTHER_NAMES)
+        return base, delta
+
+    def for_adapter(self, base: Checkpoint, adapter: Adapter) -> Fit:
+        """A tied head is often not stored. An adapter that changes only it, or only the embedding, parts the two."""
+        if base.dialect:
+            raise BadInput(OTHER_NAMES)
+        outside_layers = [name for name in (*adapter.names(), *adapter.replacements) if folded(name) == name]
+        if not outside_layers:
+            return Fit(base)
+        from porting.plan import Planner  # only transformers knows what a class ties, and it is slow to import
+
+        model = Planner(self._inputs, with_tokenizer=False).draft_of(base, {}).configuration.model
+        if model is None:
+            _refuse_possible_tie(base, adapter, outside_layers)
+            return Fit(base)
+        changed = set(map(model.disk_name, outside_layers))
+        ties = {
+            alias: owner for alias, owner in model.ties.items() if owner in base.tensors and {alias, owner} & changed
+        }
+        self.touched_ties |= ties
+        aliases = {alias: base.tensors[owner] for alias, owner in ties.items()}
+        return Fit(replace(base, tensors=aliases | base.tensors), model.disk_name, model.is_stored_turned)
+
+
+def _refuse_possible_tie(base: Checkpoint, adapter: Adapter, changed: list[str]) -> None:
+    has_own_head = any("head" in name for name in base.tensors)
+    if not has_own_head and any("embed" in name for name in changed):
+        raise BadInput(
+            f"{adapter.label} changes {some(changed, 2)}, and only the model's config tells whether its head is tied "
+            "to that. Give it with --config."
+        )
+
+
 def _overlaid(inputs: Inputs) -> Checkpoint:
-    if problems := inputs.problems + inputs.settings.problems:
+    if problems := inputs.problems + inputs.unknown_settings.problems:
         raise BadInput(*problems)
     checkpoint = inputs.base
     if inputs.options.exclude_frozen_parameters:
         frozen = dict.fromkeys(sorted(checkpoint.raw.frozen), "frozen")
         kept = {name: tensor for name, tensor in checkpoint.tensors.items() if name not in frozen}
-        checkpoint = replace(checkpoint, tensors=kept, dropped=checkpoint.dropped | frozen)
+        checkpoint = replace(checkpoint, tensors=kept, dropped={**checkpoint.dropped, **frozen})
     if unsaved := [name for name in checkpoint.raw.unsaved if name not in checkpoint.dropped]:
         raise BadInput(f"{checkpoint.label}: it saved no values for {some(unsaved)}. If they are tied, use --drop.")
-    if inputs.delta:
-        if not speaks_like(checkpoint, inputs.delta):
-            raise BadInput(OTHER_NAMES)
-        checkpoint = apply_delta(checkpoint, inputs.delta)
-    for adapter in inputs.adapters:
-        if checkpoint.dialect and not adapter.fits(checkpoint):
-            raise BadInput(OTHER_NAMES)
-        checkpoint = _with_adapter(inputs, checkpoint, adapter)
-    return checkpoint
-
-
-def _with_adapter(inputs: Inputs, checkpoint: Checkpoint, adapter: Adapter) -> Checkpoint:
-    """A tied head is often not stored. An adapter that changes only it, or only the embedding, parts the two."""
-    outside_layers = [name for name in (*adapter.names(), *adapter.replacements) if folded(name) == name]
-    if not outside_layers or checkpoint.dialect:
-        return apply_adapter(checkpoint, adapter)
-    from porting.plan import Planner  # only transformers knows what a class ties
-
-    plan = Planner(inputs, with_tokenizer=False).plan_checkpoint(checkpoint, {})
-    if plan.target is None:
-        if any("head" in name for name in checkpoint.tensors) or not any("embed" in name for name in outside_layers):
-            return apply_adapter(checkpoint, adapter)
-        raise BadInput(
-            f"{adapter.label} changes {some(outside_layers, 2)}, and only the model's config tells whether its head "
-            "is tied to that. Give it with --config."
-        )
-    changed = set(map(plan.target.disk_name, outside_layers))
-    aliases = {
-        alias: checkpoint.tensors[owner]
-        for alias, owner in plan.target.ties.items()
-        if owner in checkpoint.tensors and {alias, owner} & changed
-    }
-    result = apply_adapter(replace(checkpoint, tensors=aliases | checkpoint.tensors), adapter, plan.target.disk_name)
-    for alias in aliases:
-        owner = plan.target.ties[alias]
-        if not equal(result.tensors[alias], result.tensors[owner]):
+    translator = _SameNames(inputs)
+    checkpoint = inputs.overlays.laid_over(checkpoint, translator)
+    for alias, owner in translator.touched_ties.items():
+        if not equal(checkpoint.tensors[alias], checkpoint.tensors[owner]):
             inputs.notes.append(f"The adapter parts {alias} from {owner}. Load these with tie_word_embeddings false.")
-    return result
+    return checkpoint
 
 
 def _stored(checkpoint: Checkpoint, options: Options, report: Report) -> dict[str, LazyTensor]:
     tensors = {}
     for name, tensor in checkpoint.tensors.items():
         dtype = getattr(torch, options.dtype) if options.dtype else checkpoint.round_to.get(name, tensor.dtype)
-        stored = tensors[options.prefix + name] = tensor.cast(dtype) if tensor.dtype.is_floating_point else tensor
-        origin = checkpoint.origin_of(name)
-        report.tensors[options.prefix + name] = TensorEntry(list(stored.shape), dtype_name(stored.dtype), origin)
-        report.parameters, report.bytes = report.parameters + stored.numel, report.bytes + stored.nbytes
+        stored = tensor.cast(dtype) if tensor.dtype.is_floating_point else tensor
+        tensors[options.prefix + name] = stored
+        entry = TensorEntry(list(stored.shape), dtype_name(stored.dtype), checkpoint.origin_of(name))
+        report.tensors[options.prefix + name] = entry
+        report.parameters += stored.numel
+        report.bytes += stored.nbytes
     if not tensors:
         raise BadInput(f"{checkpoint.label}: no tensor is left to write.")
     return tensors
@@ -103,8 +116,10 @@ def merge(source: PathLike, output: PathLike, options: Options) -> Report:
     checkpoint = _overlaid(inputs)
     if unknown := options.set.keys() - (checkpoint.dialect.table if checkpoint.dialect else {}):
         raise BadInput(f"--set {min(unknown)}: joining this source uses no such fact.")
-    report = Report(inputs=inputs.described, dropped=checkpoint.dropped, output=str(output))
-    report.files, report.ignored_settings, report.notes = inputs.list_files({}), inputs.settings.set_aside, inputs.notes
+    report = Report(inputs=inputs.described, dropped=dict(checkpoint.dropped), output=str(output))
+    report.files = inputs.list_files({})
+    report.ignored_settings = inputs.unknown_settings.set_aside
+    report.notes = inputs.notes
     tensors = _stored(checkpoint, options, report)
 
     staging = Staging(

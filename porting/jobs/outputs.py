@@ -1,6 +1,7 @@
 """Taking hold of the folder that `port` writes, and telling its earlier model from what else it holds."""
 
 import itertools
+from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -36,7 +37,7 @@ def _named_by_report(folder: Path) -> list[str]:
     return [name for name in names if (folder / name).is_file()]
 
 
-def sparing_licences(carried: dict[str, File], output: Path) -> dict[str, File]:
+def sparing_licences(carried: Mapping[str, File], output: Path) -> dict[str, File]:
     """The folder may be a project with a licence of its own."""
     theirs = {found[0] for found in LocalFolder(output).files_like(LICENCE.pattern)} - set(_named_by_report(output))
     spared = {}

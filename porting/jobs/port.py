@@ -5,8 +5,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from porting.checks.choices import settle
 from porting.checks.evaluator import Evaluator
-from porting.checks.evidence import settle
 from porting.checks.folder import check_folder
 from porting.checks.plot import check_can_plot, plot
 from porting.errors import BadInput
@@ -21,6 +21,7 @@ from porting.jobs.source_check import SourceCheck
 from porting.model_files import CARD
 from porting.options import Options, PathLike
 from porting.plan import Plan, Planner
+from porting.plan.describe import describe_plan
 from porting.publishable import publishable
 from porting.report import FILE_NAME, Report
 from porting.storage import LocalFolder
@@ -30,29 +31,26 @@ from porting.writer.staging import Staging
 
 
 def config_of(plan: Plan) -> dict[str, Any]:
-    return publishable(plan.config) | {"dtype": dtype_name(plan.dtype)}
+    return publishable(dict(plan.config)) | {"dtype": dtype_name(plan.dtype)}
 
 
 def _side_files(plan: Plan) -> dict[str, Any]:
-    assert plan.architecture
-    files = {
-        **plan.architecture.code,
-        **(plan.tokenizer.files if plan.tokenizer else {}),
-        **publishable(plan.side_files),
-    }
-    if plan.generation is not None:
-        files["generation_config.json"] = publishable(plan.generation)
+    files = {**plan.architecture.code, **publishable(dict(plan.files.processor))}
+    if plan.files.tokenizer:
+        files |= plan.files.tokenizer.files
+    if plan.files.generation is not None:
+        files["generation_config.json"] = publishable(dict(plan.files.generation))
     return files | {"config.json": config_of(plan)}
 
 
 def _stated(inputs: Inputs) -> dict[str, str]:
     """For the card: the licence and the base model."""
     source = inputs.locations["source"]
-    named = [str((adapter.settings or {}).get("base_model_name_or_path")) for adapter in inputs.adapters]
+    named = [str((adapter.settings or {}).get("base_model_name_or_path")) for adapter in inputs.overlays.adapters]
     base = source.repo or next(
         (n for n in named if card.REPO_NAME.fullmatch(n) and n.endswith(f"/{source.label}")), None
     )
-    is_tuned = bool(inputs.delta or inputs.adapters)
+    is_tuned = bool(inputs.overlays.delta or inputs.overlays.adapters)
     licence = card.licence_of(folder for raw in inputs.raw for folder in raw.side_folders)
     return licence | card.lineage_of(base, is_tuned, inputs.base.raw.chain[0])
 
@@ -61,7 +59,7 @@ def _card(report: Report, plan: Plan, stated: dict[str, str], output: Path, repo
     theirs = card.card_in(LocalFolder(output))
     if theirs is not None and not card.is_generated(theirs):
         return card.brought_up_to_date(theirs, report, None)
-    return card.model_card(report, stated, repo, plan.tokenizer is not None)
+    return card.model_card(report, stated, repo, plan.files.tokenizer is not None)
 
 
 def _check_usage(output: PathLike | None, options: Options) -> None:
@@ -102,7 +100,8 @@ def port(source: PathLike, output: PathLike | None, options: Options) -> Report:
                 else lock_upload_folder(stack, str(options.push_to_hub), inputs)
             )
         plan = settle(planner, evaluator)
-        report = plan.describe(Report(inputs=inputs.described))
+        report = describe_plan(plan)
+        report.inputs = inputs.described
         destination = None
         if processes.rank == 0:
             staging.output.check(protected(inputs), staging.root)  # planning read the tokenizer too
@@ -117,7 +116,7 @@ def port(source: PathLike, output: PathLike | None, options: Options) -> Report:
             processes.part()
             return report
         path = staging.output.path
-        staging.add_files(sparing_licences(plan.carried, path) | _side_files(plan))
+        staging.add_files(sparing_licences(plan.files.carried, path) | _side_files(plan))
         report.checks = [
             Check("tensors", "passed", f"{len(tensors)} written, {len(plan.dropped)} left out for a reason")
         ]
@@ -133,7 +132,7 @@ def port(source: PathLike, output: PathLike | None, options: Options) -> Report:
         if options.plot and not plot(report.checks, options.plot):
             report.notes.append("No plot was drawn: no check could see the layers.")
         stated = _stated(inputs)
-        report.files, report.digests = inputs.list_files(plan.carried), staging.digests()
+        report.files, report.digests = inputs.list_files(plan.files.carried), staging.digests()
         stored = report.publishable()
         text = _card(stored, plan, stated, path, destination.repo if destination else None)
         staging.add_files({FILE_NAME: stored.to_json(stored=True), CARD: text})

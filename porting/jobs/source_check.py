@@ -6,11 +6,10 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
-from porting.errors import CheckFailed, Damaged
+from porting.errors import CheckFailed, Damaged, counted
 from porting.findings import Check
 from porting.inputs import Inputs
 from porting.integrity import Audit
-from porting.sources.base import counted
 from porting.tensors import LazyTensor, single_threaded
 
 

@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 
+from porting.checks.choices import settle
 from porting.checks.evaluator import Evaluator
-from porting.checks.evidence import settle
 from porting.checks.folder import check_folder
+from porting.checks.passes import Precedent
 from porting.checks.plot import check_can_plot, plot
 from porting.errors import BadInput, CheckFailed
 from porting.findings import Check
@@ -13,7 +14,11 @@ from porting.jobs.common import SCANNED, raise_if_failed
 from porting.jobs.source_check import SourceCheck
 from porting.options import Options, PathLike
 from porting.plan import Plan, Planner
-from porting.report import Report
+from porting.plan.describe import describe_draft
+from porting.report import FILE_NAME, Report
+from porting.rules.layouts import PADDED_VOCABULARY
+from porting.sources import plain
+from porting.storage import Folder
 from porting.tensors import LazyTensor, blocks
 from porting.writer.shards import BlockReader
 
@@ -48,42 +53,77 @@ def _scan(plan: Plan, options: Options) -> Check:
     return SCANNED
 
 
+def _precedent(folder: Folder) -> Precedent:
+    """A report that cannot be read only makes the checks stricter."""
+    try:
+        stored = Report.parse(folder.text(FILE_NAME), folder) if FILE_NAME in folder else Report()
+    except BadInput:
+        return Precedent()
+    padded, text = stored.config.get(PADDED_VOCABULARY), stored.check("text")
+    is_trusted = text is not None and stored.ok and stored.logits_were_compared
+    return Precedent(
+        padded_vocabulary=padded.value if padded and stored.map and isinstance(padded.value, int) else 0,
+        perplexity=text.measures.get("perplexity", 0) if text and is_trusted else 0,
+    )
+
+
+def _open_model(model: PathLike, options: Options) -> tuple[Planner, Plan, Report]:
+    inputs = open_inputs(model, options)
+    planner = Planner(inputs)
+    draft = planner.draft()
+    checkpoint = draft.checkpoint
+    if checkpoint.dialect or checkpoint.raw.framework != plain.FRAMEWORK or not draft.configuration.model:
+        raise BadInput(
+            *draft.problems, f"{model} is no transformers folder. Convert it with `port-model SOURCE OUTPUT`."
+        )
+    report = describe_draft(draft)
+    report.inputs = [replace(inputs.described[0], role="model")]
+    if report.problems:
+        report.checks = [Check("load", "failed", " ".join(report.problems))]
+        report.problems = []
+        raise_if_failed(report)
+    return planner, draft.provisional(), report
+
+
+def _check_alone(planner: Planner, found: Plan, report: Report) -> None:
+    inputs = planner.inputs
+    folder = inputs.base.raw.chain[0]
+    with Evaluator.open(inputs) as evaluator:
+        evaluator.require_reference_fits(found)
+        report.checks += check_folder(folder, planner, found, evaluator, found, _precedent(folder))
+    report.inputs += inputs.described[1:]
+
+
+def _check_against(source: PathLike, options: Options, found: Plan, report: Report) -> None:
+    inputs = open_inputs(source, options)
+    planner = Planner(inputs)
+    with Evaluator.open(inputs) as evaluator:
+        plan = settle(planner, evaluator)
+        # A folder without a tokenizer is not faulted for that. One with a tokenizer is held to the source's.
+        tokenizer = found.files.tokenizer and (plan.files.tokenizer or found.files.tokenizer)
+        if tokenizer is not plan.files.tokenizer:
+            plan = replace(plan, files=replace(plan.files, tokenizer=tokenizer))
+        with SourceCheck.watching(inputs, _exact(plan)) as source_check:
+            report.checks += check_folder(found.checkpoint.raw.chain[0], planner, plan, evaluator, found)
+            report.checks += source_check.result()
+    report.inputs += inputs.described
+
+
 def verify(model: PathLike, source: PathLike | None, options: Options) -> Report:
     if not source and (idle := [name for name in OF_A_SOURCE if getattr(options, name)]):
         raise BadInput(f"--{idle[0].replace('_', '-')} describes a source. Give that with --source.")
     if options.plot:
         check_can_plot(options.plot)
-    inputs = own = open_inputs(
-        model, Options(progress=options.progress, trust_remote_code=options.trust_remote_code) if source else options
-    )
-    planner = Planner(own)
-    plan = found = planner.plan()
-    if plan.checkpoint.dialect or plan.checkpoint.raw.framework != "plain" or not plan.target:
-        raise BadInput(
-            *plan.problems, f"{model} is no transformers folder. Convert it with `port-model SOURCE OUTPUT`."
-        )
-    report = plan.describe(Report(inputs=own.described))
-    if problems := report.problems:
-        report.checks, report.problems = [Check("load", "failed", " ".join(problems))], []
-        raise_if_failed(report)
-    with SourceCheck.watching(own, _exact(found)) as own_check:
+    bare_options = Options(progress=options.progress, trust_remote_code=options.trust_remote_code)
+    planner, found, report = _open_model(model, bare_options if source else options)
+    with SourceCheck.watching(planner.inputs, _exact(found)) as own_check:
         report.checks = [_scan(found, options)]
-        source_result = own_check.result()
+        own_result = own_check.result()
     if source:
-        inputs = open_inputs(source, options)
-        planner = Planner(inputs)
-    folder = own.base.raw.chain[0]
-    with Evaluator.open(inputs) as evaluator:
-        if source:
-            plan = settle(planner, evaluator)
-            plan.tokenizer = found.tokenizer and (plan.tokenizer or found.tokenizer)
-            with SourceCheck.watching(inputs, _exact(plan)) as source_check:
-                report.checks += check_folder(folder, planner, plan, evaluator, found)
-                source_result = source_check.result()
-        else:
-            report.checks += check_folder(folder, planner, plan, evaluator, found)
-    report.checks += source_result
-    report.inputs = [replace(own.described[0], role="model"), *inputs.described[0 if source else 1 :]]
+        _check_against(source, options, found, report)
+    else:
+        _check_alone(planner, found, report)
+        report.checks += own_result
     if options.plot and not plot(report.checks, options.plot):
         report.notes.append("No plot was drawn: no check could see the layers.")
     raise_if_failed(report)

@@ -11,8 +11,9 @@ from typing import Any
 
 from transformers import CONFIG_MAPPING
 
-from porting import limits
+from porting import limits, maps
 from porting.errors import BadInput, cause_of, did_you_mean
+from porting.rules import OldSpelling
 
 ROPE_KEYS = ("rope_theta", "rope_scaling", "partial_rotary_factor")
 COUNTS = re.compile(r"\w*(layers?|experts|depth|blocks)")
@@ -100,8 +101,9 @@ def _add_old_spellings(values: dict[str, Any], config: Any) -> None:
         values |= {key: rope[key] for key in ROPE_KEYS if key in rope}
         scaling = {key: value for key, value in rope.items() if key not in ROPE_KEYS}
         values["rope_scaling"] = None if scaling.get("rope_type", "default") == "default" else scaling
-        if config.model_type.startswith("gpt_neox"):
-            values |= {"rotary_emb_base": rope["rope_theta"], "rotary_pct": rope["partial_rotary_factor"]}
+    for spelling in maps.offered(OldSpelling):
+        if re.fullmatch(spelling.model_types, config.model_type):
+            values |= spelling.keys(values)
     for name in config.sub_configs:
         if isinstance(values.get(name), dict):
             _add_old_spellings(values[name], getattr(config, name))

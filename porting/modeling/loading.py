@@ -9,18 +9,21 @@ import torch
 import transformers
 
 from porting.modeling.classes import Architecture
+from porting.modeling.lock import ONE_MODEL_AT_A_TIME
 
 
 @contextmanager
-def _without_progress_bar() -> Iterator[None]:
-    before = transformers.logging.set_tqdm_hook(lambda make, args, kwargs: make(*args, **kwargs | {"disable": True}))
-    try:
-        yield
-    finally:
-        transformers.logging.set_tqdm_hook(before)
+def _loading() -> Iterator[None]:
+    """Alone, and without a progress bar."""
+    with ONE_MODEL_AT_A_TIME:
+        hook = transformers.logging.set_tqdm_hook(lambda make, args, kwargs: make(*args, **kwargs | {"disable": True}))
+        try:
+            yield
+        finally:
+            transformers.logging.set_tqdm_hook(hook)
 
 
-@_without_progress_bar()
+@_loading()
 def load_without_weights(
     folder: Path, architecture: Architecture, config: Any = None
 ) -> tuple[Any, dict[str, list[str]]]:
@@ -29,8 +32,10 @@ def load_without_weights(
     A folder that we did not write comes with the `config` that we built from it, so that it cannot name code to run.
     """
     is_ours = config is None
-    auto = getattr(transformers, architecture.auto_class)
-    model, outcome = (auto if is_ours or not architecture.code else architecture.model_class).from_pretrained(
+    loader = getattr(transformers, architecture.auto_class)
+    if architecture.code and not is_ours:
+        loader = architecture.model_class
+    model, outcome = loader.from_pretrained(
         folder,
         config=config,
         device_map="meta",
@@ -42,7 +47,7 @@ def load_without_weights(
     return model, {kind: sorted(map(str, names)) for kind, names in outcome.items() if names}
 
 
-@_without_progress_bar()
+@_loading()
 def load_from_tensors(
     architecture: Architecture, config: Any, tensors: Mapping[str, torch.Tensor], dtype: torch.dtype, generation: Any
 ) -> Any:

@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
@@ -19,21 +20,41 @@ from transformers.core_model_loading import (
     rename_source_key,
     revert_weight_conversion,
 )
-from transformers.initialization import no_init_weights
+from transformers.pytorch_utils import Conv1D
 
 from porting.errors import MALFORMED, BadInput, cause_of
+from porting.modeling.lock import ONE_MODEL_AT_A_TIME
 from porting.modeling.symbolic import Symbolic
 from porting.tensors import Constant, LazyTensor
 
+FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torch.randn, torch.tensor, torch.eye)
 COMPUTED = re.compile(r"(.*\.)?(rotary_emb\.inv_freq|position_ids|(attn|attention)\.(masked_)?bias)")
+
+
+class _Uninitialised(TorchFunctionMode):
+    """New tensors get `dtype` and no values. torch's own switches for that would reach other threads."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self._dtype = dtype
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if getattr(function, "__module__", "") == "torch.nn.init":
+            return args[0] if args else kwargs["tensor"]
+        result = function(*args, **kwargs)
+        if function in FACTORIES and kwargs.get("dtype") is None and result.dtype == torch.float32:
+            return result.to(self._dtype)
+        return result
 
 
 class MetaModel:
     """Names in memory are those of `state_dict()`. Names on disk are those that transformers 4 and 5 both load."""
 
     def __init__(self, model: Any, dtype: torch.dtype = torch.float32) -> None:
-        self.model, self.dtype = model.eval(), dtype
+        self.module, self.dtype = model.eval(), dtype
         self.memory = model.state_dict()
+        self._has_buffers = False
         conversions = get_model_conversion_mapping(model)
         self._renamings = [entry for entry in conversions if isinstance(entry, WeightRenaming)]
         self._converters = [entry for entry in conversions if isinstance(entry, WeightConverter)]
@@ -43,15 +64,17 @@ class MetaModel:
     @classmethod
     def build(cls, model_class: Any, config: Any, dtype: torch.dtype = torch.float32) -> MetaModel:
         try:
-            with torch.device("meta"), no_init_weights():
-                return cls(model_class._from_config(copy.deepcopy(config), dtype=dtype), dtype)
+            with ONE_MODEL_AT_A_TIME:
+                with torch.device("meta"), _Uninitialised(dtype):
+                    module = model_class._from_config(copy.deepcopy(config), dtype=torch.float32)
+                return cls(module, dtype)
         except Exception as error:
             raise BadInput(f"{model_class.__name__} cannot be built from the config: {cause_of(error)}.") from error
 
     @cached_property
     def disk(self) -> dict[str, LazyTensor]:
         """A placeholder for each tensor, in float32 where the architecture keeps it so under our dtype."""
-        kept = list(self.model._get_dtype_plan(self.dtype))
+        kept = list(self.module._get_dtype_plan(self.dtype))
         keeps = build_glob_alternation(kept)[0].search if kept else lambda name: False
         placeholders = {
             name: Symbolic(Constant(tuple(tensor.shape), torch.float32 if keeps(name) else tensor.dtype))
@@ -62,21 +85,30 @@ class MetaModel:
     @cached_property
     def ties(self) -> dict[str, str]:
         """Each alias and its owner, by their names on disk."""
-        tied = self.model.all_tied_weights_keys.items()
+        tied = self.module.all_tied_weights_keys.items()
         return {self.disk_name(alias): self.disk_name(owner) for alias, owner in tied if alias in self.memory}
 
+    @property
+    def name(self) -> str:
+        return type(self.module).__name__
+
+    def is_stored_turned(self, name: str) -> bool:
+        """Whether a matrix lies as [in, out]."""
+        renamed, _ = self._memory_name(name)
+        return renamed in self.memory and isinstance(self.module.get_submodule(renamed.rpartition(".")[0]), Conv1D)
+
     def ignores(self, name: str) -> bool:
-        return any(re.search(pattern, name) for pattern in self.model._keys_to_ignore_on_load_unexpected or ())
+        return any(re.search(pattern, name) for pattern in self.module._keys_to_ignore_on_load_unexpected or ())
 
     def computes(self, name: str) -> bool:
         return bool(COMPUTED.fullmatch(name)) or name in self._computed_buffers
 
     @cached_property
     def _computed_buffers(self) -> set[str]:
-        return {name for name, _ in self.model.named_non_persistent_buffers()}
+        return {name for name, _ in self.module.named_non_persistent_buffers()}
 
     def _memory_name(self, name: str) -> tuple[str, str | None]:
-        prefix = self.model.base_model_prefix
+        prefix = self.module.base_model_prefix
         renamed, pattern = rename_source_key(name, self._renamings, self._converters, prefix, self.memory)
         return (name, None) if renamed not in self.memory and name in self.memory else (renamed, pattern)
 
@@ -92,10 +124,10 @@ class MetaModel:
 
     def to_disk(self, tensors: Mapping[str, Symbolic]) -> dict[str, Symbolic]:
         try:
-            return revert_weight_conversion(self.model, dict(tensors))
+            return revert_weight_conversion(self.module, dict(tensors))
         except MALFORMED as error:
             raise BadInput(
-                f"transformers stores {type(self.model).__name__} in a form that cannot stream ({cause_of(error)}). "
+                f"transformers stores {self.name} in a form that cannot stream ({cause_of(error)}). "
                 "Use `port-model merge`, then load and save its result with transformers."
             ) from error
 
@@ -114,23 +146,40 @@ class MetaModel:
                 groups[renamed].add_tensor(renamed, name, pattern, symbolic)
         for renamed, converter in groups.items():
             try:
-                made = converter.convert(renamed, model=self.model, config=self.model.config)
+                made = converter.convert(renamed, model=self.module, config=self.module.config)
             except MALFORMED:
                 continue
             loaded |= {name: value[0] if isinstance(value, list) else value for name, value in made.items()}
         return loaded
 
+    def as_loaded(self, tensors: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
+        """The tensors as `from_pretrained` would arrange and tie them."""
+        named = {name: symbolic.lazy for name, symbolic in self.to_memory(tensors).items()}
+        for alias, owner in self.module.all_tied_weights_keys.items():
+            if held := named.get(owner) or named.get(alias):
+                named.setdefault(alias, held)
+                named.setdefault(owner, held)
+        return named
+
     def compute_buffers(self, device: torch.device) -> None:
-        """Give values to the buffers that no checkpoint holds, as `from_pretrained` does."""
+        """Give values to the buffers that no checkpoint holds, as `from_pretrained` does.
 
-        def visit(module: Any, owner: Any) -> None:
-            owner = module if isinstance(module, PreTrainedModel) else owner
-            if names := [name for name in module._non_persistent_buffers_set if module._buffers[name] is not None]:
-                module._buffers.update({name: torch.zeros_like(module._buffers[name], device="cpu") for name in names})
-                owner._init_weights(module)
-                module._buffers.update({name: module._buffers[name].to(device) for name in names})
-            for child in module.children():
-                visit(child, owner)
+        Call it before any weight is attached, since that initialises the module's weights too. Later calls do nothing.
+        """
+        if not self._has_buffers:
+            self._has_buffers = True
+            with ONE_MODEL_AT_A_TIME, torch.no_grad():
+                _compute_buffers(self.module, self.module, device)
 
-        with torch.no_grad():
-            visit(self.model, self.model)
+
+def _compute_buffers(module: Any, owner: Any, device: torch.device) -> None:
+    if isinstance(module, PreTrainedModel):
+        owner = module
+    buffers = module._buffers
+    names = [name for name in module._non_persistent_buffers_set if buffers[name] is not None]
+    if names:
+        buffers.update({name: torch.zeros_like(buffers[name], device="cpu") for name in names})
+        owner._init_weights(module)
+        buffers.update({name: buffers[name].to(device) for name in names})
+    for child in module.children():
+        _compute_buffers(child, owner, device)

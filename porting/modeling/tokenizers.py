@@ -41,7 +41,7 @@ def saved_files(tokenizer: Any) -> dict[str, bytes]:
 
 
 def convert_sentencepiece(model: bytes, legacy: bool) -> Any:
-    """LlamaTokenizer would ignore the settings inside the model."""
+    """A model's own tokenizer class would ignore the settings inside the model."""
     with _laid_out({"tokenizer.model": model}) as folder:
         return transformers.TokenizersBackend.from_pretrained(folder, legacy=legacy).backend_tokenizer
 

@@ -1,191 +1,211 @@
-"""From the inputs to a plan, by names and shapes alone."""
+"""From the inputs to a draft, by names and shapes alone."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from porting.checkpoint import Checkpoint, Given
-from porting.errors import BadInput
-from porting.findings import Value
+from porting.checkpoint import Checkpoint, Level, Naming, Settings, without_wrappers
+from porting.errors import BadInput, MapError
 from porting.inputs import Inputs
-from porting.overlays.delta import apply_delta, shares_names
-from porting.overlays.lora import apply_adapter
+from porting.overlays.delta import extends_transformers_names
+from porting.overlays.lora import Adapter, Fit
 from porting.overlays.tower import add_tower
-from porting.plan import naming
-from porting.plan.configure import configure_mapped, configure_native
-from porting.plan.result import Plan
-from porting.plan.token_ids import set_token_ids
-from porting.rules import Facts, Tokens
+from porting.plan import renaming
+from porting.plan.configuration import Configuration, Configurer
+from porting.plan.draft import Draft
+from porting.plan.placement import Placement, Placer
+from porting.plan.plan import Plan, SideFiles
+from porting.plan.token_ids import agreed_token_ids, usable_generation_settings
+from porting.plan.tokenizing import TokenizerFinder
+from porting.rules import Facts
+from porting.rules.provenance import Basis, Fact
 from porting.storage import first_with
-from porting.tokenizer import Hints, OutputTokenizer, SourceTokenizer, assemble, find_tokenizer
+from porting.unknown_settings import UnknownSettings
 
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
-Settled = Mapping[str, Value]
+Settled = Mapping[str, Fact]
+"""The answers to open choices."""
 
 
 class Planner:
-    """Plans are cheap, so one is made for each candidate of an open choice."""
+    """Drafts are cheap, so one is made for each candidate of an open choice."""
 
     def __init__(self, inputs: Inputs, with_tokenizer: bool = True) -> None:
-        self.inputs, self.options, self._with_tokenizer = inputs, inputs.options, with_tokenizer
-        self._originals: list[SourceTokenizer | None] = []
-        self._tokenizers: list[tuple[Tokens, OutputTokenizer]] = []
+        self.inputs = inputs
+        self.options = inputs.options
+        self._tokenizers = TokenizerFinder(inputs, with_tokenizer)
 
-    def _find_tokenizer(self, hints: Hints) -> SourceTokenizer | None:
-        if not (location := self.inputs.tokenizer):
-            return find_tokenizer(self.inputs.side_folders, None, hints) if self._with_tokenizer else None
-        if not (found := find_tokenizer([location.folder], location.file, hints)):
-            raise BadInput(f"--tokenizer {location}: there is no tokenizer.json, tokenizer.model or vocabulary here.")
-        return found
-
-    def _tokenizer(self, plan: Plan, settled: Settled) -> OutputTokenizer | None:
-        mapped = next((part.checkpoint for part in (plan, plan.base) if part and part.checkpoint.dialect), None)
-        facts = mapped.facts(settled) if mapped else None
-        if not self._originals:
-            hints = Hints(_architecture(plan.checkpoint, facts), self.inputs.base.raw.tokenizer_settings)
-            self._originals.append(self._find_tokenizer(hints))
-        if not (original := self._originals[0]):
-            return None
-        plan.carried = dict(original.own_files)
-        tokens = mapped.dialect.tokens(facts) if mapped and mapped.dialect and facts else Tokens()
-        if facts:
-            plan.token_facts = {key: value for key, value in facts.values.items() if value.origin == "assumed"}
-        if all(tokens != known for known, _ in self._tokenizers):
-            self._tokenizers.append((tokens, assemble(original, tokens)))
-        return next(tokenizer for known, tokenizer in self._tokenizers if known == tokens)
-
-    def plan(self, settled: Settled | None = None) -> Plan:
+    def draft(self, settled: Settled | None = None) -> Draft:
+        """Of the source under all its overlays."""
         inputs, settled = self.inputs, settled or {}
-        checkpoint, base = inputs.base, None
-        if inputs.own_adapter:
-            checkpoint = apply_adapter(checkpoint, inputs.own_adapter)
-        if delta := inputs.delta:
-            if not shares_names(checkpoint, delta):
-                base = self._whole(replace(checkpoint, config=checkpoint.config or delta.config), settled)
-                checkpoint = self._in_transformers_names(base)
-                if not (delta.dialect and delta.dialect.overlay_adds):
-                    own = replace(delta, config=delta.config or base.config)
-                    delta = self._in_transformers_names(self._whole(own, {}))
-            checkpoint = apply_delta(checkpoint, delta)
-        for adapter in inputs.adapters:
-            if checkpoint.dialect and adapter.fits(checkpoint):
-                checkpoint = apply_adapter(checkpoint, adapter)
-                continue
-            before = self._whole(checkpoint, settled)
-            assert before.target
-            checkpoint = apply_adapter(self._in_transformers_names(before), adapter, before.target.disk_name)
-            base = base or before
-        if inputs.tower:
-            checkpoint = add_tower(checkpoint, inputs.tower)
-        plan = self.plan_checkpoint(checkpoint, settled, base)
-        plan.notes[:0] = [*(note for raw in inputs.raw for note in raw.notes), *inputs.notes]
-        plan.carried |= inputs.carried
-        plan.settings.set_aside |= inputs.settings.set_aside
-        plan.problems += [*inputs.problems, *inputs.settings.problems, *plan.settings.problems]
-        if changed := [name for name, how in checkpoint.changed_by.items() if how != "unchanged"]:
-            plan.notes.append(f"{len(changed)} of {len(checkpoint.tensors)} tensors were changed by the overlay.")
-        return plan
-
-    def without_overlays(self, values: Mapping[str, Value]) -> Plan:
-        base, delta = self.inputs.base, self.inputs.delta
-        settled = {key: value for key, value in values.items() if value.origin == "tested"}
-        if self.inputs.tower and base.dialect and base.dialect.overlay_adds:
-            base = add_tower(base, self.inputs.tower)
-        return self.plan_checkpoint(
-            self._as_base(replace(base, config=base.config or (delta.config if delta else None))), settled
-        )
-
-    def _as_base(self, checkpoint: Checkpoint) -> Checkpoint:
-        """What the user gives describes the result. It describes the base only where that has nothing of its own."""
-        given = checkpoint.given
-        has_own = (checkpoint.config or checkpoint.recorded) and not checkpoint.raw.took_config
-        facts = {k: v for k, v in given.set.items() if checkpoint.dialect and k in checkpoint.dialect.table}
-        facts.pop("vocab_size", None)
-        return replace(checkpoint, given=Given(None if has_own else given.config, facts, given.dialect))
-
-    def _whole(self, checkpoint: Checkpoint, settled: Settled) -> Plan:
-        plan = self.plan_checkpoint(self._as_base(checkpoint), settled)
-        if plan.problems:
-            raise BadInput(*plan.problems)
-        return plan
-
-    def _in_transformers_names(self, plan: Plan) -> Checkpoint:
-        checkpoint, tensors = plan.checkpoint, plan.with_aliases()
-        given = self.inputs.base.given
+        converter = _Converter(self, settled)
+        checkpoint = inputs.overlays.laid_over(inputs.base, converter)
+        draft = self.draft_of(checkpoint, settled, converter.bases)
+        notes = [note for raw in inputs.raw for note in raw.notes] + inputs.notes + list(draft.notes)
+        if checkpoint.changes:
+            notes.append(f"{len(checkpoint.changes)} of {len(checkpoint.tensors)} tensors were changed by the overlay.")
         return replace(
-            checkpoint,
-            raw=replace(checkpoint.raw, framework="plain", took_config=False),
-            tensors={name: planned.exact for name, planned in tensors.items()},
-            given=Given(None if checkpoint.raw.took_config else given.config, given.set),
-            config=plan.config,
-            recorded=None,
-            dropped=plan.dropped,
-            dialect=None,
-            round_to={name: p.dtype for name, p in tensors.items() if p.is_rounded},
-            changed_by={},
+            draft,
+            files=replace(draft.files, carried={**draft.files.carried, **inputs.carried}),
+            notes=tuple(notes),
+            problems=(*draft.problems, *inputs.problems, *inputs.unknown_settings.problems),
+            ignored_settings={**draft.ignored_settings, **inputs.unknown_settings.set_aside},
         )
 
-    def plan_checkpoint(self, checkpoint: Checkpoint, settled: Settled, base: Plan | None = None) -> Plan:
-        plan, dialect, options = Plan(checkpoint, base), checkpoint.dialect, self.options
-        plan.dropped = dict(checkpoint.dropped)
-        base_facts = set(base.checkpoint.dialect.facts) if base and base.checkpoint.dialect else set()
-        facts, named = None, None
+    def draft_without_overlays(self, plan: Plan) -> Draft:
+        """Of the source alone, with the answers that `plan` has."""
+        base, overlays = self.inputs.base, self.inputs.overlays
+        if overlays.tower and base.dialect and base.dialect.companions:
+            base = add_tower(base, overlays.tower)
+        if overlays.delta:
+            base = _with_config_if_none(base, overlays.delta.settings[Level.CONFIG_FILE])
+        settled = {key: fact for key, fact in plan.facts.items() if fact.basis is Basis.TESTED}
+        return self.draft_of(_as_base(base), settled)
+
+    def draft_of(self, checkpoint: Checkpoint, settled: Settled, bases: Sequence[Draft] = ()) -> Draft:
+        tokenizing = self._tokenizers.for_checkpoints([checkpoint, *(base.checkpoint for base in bases)], settled)
+        tokenizer = tokenizing.tokenizer
+        facts = None
+        if checkpoint.dialect:
+            own_answers = {key: fact for key, fact in settled.items() if key in checkpoint.dialect.table}
+            facts = checkpoint.facts(own_answers, tokenizer.vocabulary if tokenizer else None)
+        configuration = self._configure(checkpoint, facts, bases)
+        placement = self._place(checkpoint, facts, configuration)
+        files = SideFiles(tokenizer, carried=tokenizing.own_files)
+        if configuration.model and not configuration.problems:
+            files = replace(files, processor=self._processor_files(checkpoint, facts))
+        unknown = UnknownSettings()
+        label = f"{checkpoint.label}, which has model code of its own,"
+        unknown.account_for(label, configuration.unknown_settings, self.options)
+        problems = [*tokenizing.problems, *configuration.problems, *placement.problems, *unknown.problems]
+        draft = Draft(
+            checkpoint,
+            tuple(base.provisional() for base in bases),
+            configuration,
+            placement,
+            files,
+            facts={**tokenizing.assumptions, **(facts.used if facts else {}), **configuration.facts},
+            open_choices=facts.open_choices if facts else {},
+            notes=configuration.notes + placement.notes,
+            problems=tuple(dict.fromkeys(problems)),
+            ignored_settings=unknown.set_aside,
+        )
+        draft = self._with_token_ids(draft)
+        for base in reversed(bases):
+            draft = _inheriting(draft, base)
+        return draft
+
+    def _configure(self, checkpoint: Checkpoint, facts: Facts | None, bases: Sequence[Draft]) -> Configuration:
+        base_facts = {key for base in bases if base.checkpoint.dialect for key in base.checkpoint.dialect.facts}
+        configurer = Configurer(checkpoint, self.options, self.inputs.config_folder, base_facts)
         try:
-            plan.tokenizer = self._tokenizer(plan, settled)
+            if checkpoint.dialect and facts:
+                return configurer.by_map(checkpoint.dialect, facts)
+            return configurer.without_map()
+        except MapError:
+            raise
         except BadInput as error:
-            plan.problems += error.problems
-        try:
-            if dialect:
-                own = {key: value for key, value in settled.items() if key in dialect.table}
-                facts = checkpoint.facts(own, plan.tokenizer.vocabulary if plan.tokenizer else None)
-                configure_mapped(plan, facts, options, base_facts)
-            else:
-                configure_native(plan, options, self.inputs.config_folder, base_facts)
-        except BadInput as error:
-            plan.problems += [problem for problem in error.problems if problem not in plan.problems]
-        if facts:
-            named = naming.name_mapped(plan, facts)
-            plan.choices, plan.values = facts.open, facts.values | plan.values
-        elif plan.target:
-            named = naming.name_native(plan)
+            return Configuration(problems=tuple(error.problems))
+
+    def _place(self, checkpoint: Checkpoint, facts: Facts | None, configuration: Configuration) -> Placement:
+        model = configuration.model
+        if checkpoint.dialect and facts:
+            renamed = renaming.by_rules(checkpoint, checkpoint.dialect, facts)
+        elif model:
+            prefix, _ = renaming.best_prefix([without_wrappers(name) for name in checkpoint.tensors], model)
+            renamed = renaming.without_prefix(checkpoint, prefix)
         else:
-            plan.unmatched_source = dict(checkpoint.tensors)
-        if plan.target and named is not None:
-            naming.place(plan, named, facts, options.dtype and getattr(torch, options.dtype))
-            set_token_ids(plan, self._side_file("generation_config.json") or {}, bool(options.tokenizer))
-            copied = {name: content for name in PROCESSOR_FILES if (content := self._side_file(name))}
-            plan.side_files = dict(dialect.files(facts)) if dialect and facts else copied
-        plan.values = plan.token_facts | plan.values
-        if named is not None:
-            naming.report_unmatched(plan)
-        if base:
-            _inherit(plan, base, base_facts)
-        return plan
+            return Placement(dropped=checkpoint.dropped, unused=checkpoint.tensors)
+        placer = Placer(checkpoint, renamed, getattr(torch, self.options.dtype) if self.options.dtype else None)
+        if model:
+            placer.place(model, facts)
+        return placer.result(configuration.architecture.name if configuration.architecture else "the model")
 
-    def _side_file(self, name: str) -> dict[str, Any] | None:
+    def _side_file(self, name: str) -> dict[str, Any]:
         folder = first_with(self.inputs.side_folders, name)
-        return folder.settings(folder.confined(name)) if folder else None
+        return folder.settings(folder.confined(name)) if folder else {}
+
+    def _processor_files(self, checkpoint: Checkpoint, facts: Facts | None) -> Mapping[str, Any]:
+        if checkpoint.dialect and facts:
+            return facts.run("made its files", checkpoint.dialect.files, facts)
+        return {name: content for name in PROCESSOR_FILES if (content := self._side_file(name))}
+
+    def _with_token_ids(self, draft: Draft) -> Draft:
+        configuration = draft.configuration
+        if not (configuration.model and configuration.model.module.can_generate()):
+            return draft
+        is_from_transformers = draft.checkpoint.dialect is None
+        recorded = usable_generation_settings(self._side_file("generation_config.json"), is_from_transformers)
+        tokenizer_is_given = bool(self.options.tokenizer)
+        ids = agreed_token_ids(configuration.config, recorded, draft.facts, draft.files.tokenizer, tokenizer_is_given)
+        return replace(
+            draft,
+            configuration=replace(configuration, config=ids.config),
+            files=replace(draft.files, generation=ids.generation),
+            facts={**draft.facts, **ids.facts},
+        )
 
 
-def _architecture(checkpoint: Checkpoint, facts: Facts | None) -> str:
-    """As far as it can be told before the tokenizer is known. What is wrong with it is reported later."""
-    try:
-        if facts:
-            return str(facts["architecture"])
-    except BadInput:
-        return ""
-    named = (checkpoint.given.config or checkpoint.config or {}).get("architectures")
-    return str(named[0]) if named and isinstance(named, list) else ""
+class _Converter:
+    """Brings a base and an overlay to transformers' names, by planning them. It keeps the drafts of the bases."""
+
+    def __init__(self, planner: Planner, settled: Settled) -> None:
+        self._planner = planner
+        self._settled = settled
+        self.bases: list[Draft] = []
+
+    def for_delta(self, base: Checkpoint, delta: Checkpoint) -> tuple[Checkpoint, Checkpoint]:
+        plan = self._plan_base(_with_config_if_none(base, delta.settings[Level.CONFIG_FILE])).provisional()
+        if not extends_transformers_names(delta):
+            own_plan = self._planner.draft_of(_with_config_if_none(delta, plan.config), {}).provisional()
+            delta = _result_of(own_plan, Settings())
+        return _result_of(plan, base.settings), delta
+
+    def for_adapter(self, base: Checkpoint, adapter: Adapter) -> Fit:
+        draft = self._plan_base(base)
+        converted = _result_of(draft.provisional(), base.settings)
+        model = draft.configuration.model
+        assert model
+        return Fit(converted, model.disk_name, model.is_stored_turned)
+
+    def _plan_base(self, base: Checkpoint) -> Draft:
+        self.bases.append(self._planner.draft_of(_as_base(base), self._settled))
+        return self.bases[-1]
 
 
-def _inherit(plan: Plan, base: Plan, base_facts: set[str]) -> None:
-    """The base's open points stay open, and where its config is used, its values keep their origins."""
-    plan.choices |= base.choices
-    for key, value in base.values.items():
-        is_its = key in base_facts or base.config is plan.checkpoint.config
-        if is_its and (key not in plan.values or plan.values[key].origin == "read"):
-            plan.values[key] = value
+def _as_base(checkpoint: Checkpoint) -> Checkpoint:
+    return replace(checkpoint, settings=checkpoint.settings.for_base(checkpoint.dialect))
+
+
+def _with_config_if_none(checkpoint: Checkpoint, config: Mapping[str, Any]) -> Checkpoint:
+    return replace(checkpoint, settings=checkpoint.settings.or_else(Level.CONFIG_FILE, config))
+
+
+def _result_of(plan: Plan, settings: Settings) -> Checkpoint:
+    """What the plan would write, as a checkpoint. Of `settings`, the options stay."""
+    tensors = plan.with_aliases()
+    return Checkpoint(
+        plan.checkpoint.label,
+        plan.checkpoint.raw,
+        {name: planned.exact for name, planned in tensors.items()},
+        Naming.CONVERTED,
+        settings.with_level(Level.RECORDED, None).with_level(Level.CONFIG_FILE, plan.config),
+        plan.dropped,
+        round_to={name: planned.dtype for name, planned in tensors.items() if planned.is_rounded},
+    )
+
+
+def _inheriting(draft: Draft, base: Draft) -> Draft:
+    """The base's choices stay open, and a value that came from its config keeps what it rested on there."""
+    of_its_map = base.checkpoint.dialect.facts if base.checkpoint.dialect else {}
+    uses_its_config = draft.checkpoint.settings[Level.CONFIG_FILE] == base.configuration.config
+    facts = dict(draft.facts)
+    for key, fact in base.facts.items():
+        has_own = key in facts and facts[key].basis is not Basis.READ
+        if (uses_its_config or key in of_its_map) and not has_own:
+            facts[key] = fact
+    return replace(draft, facts=facts, open_choices={**draft.open_choices, **base.open_choices})

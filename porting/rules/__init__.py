@@ -1,16 +1,21 @@
 """The words that maps are written in."""
 
-from porting.rules.dialect import Dialect, Drop, Fill, Rule, identity, zeros
-from porting.rules.facts import Assumed, Choice, Derived, Facts, Read, Rows, Unknown, Unsupported
+from porting.rules.dialect import Dialect
+from porting.rules.entries import Assumed, Choice, Derived, Read, Rows
+from porting.rules.facts import Facts, Unknown, Unsupported
+from porting.rules.files import ArrayFiles, Projector, RankFiles, TensorNames, Tower, TowerFiles, Unused
 from porting.rules.layouts import Alternating, Fused, Layout, Only, PlusOne, Resized, RopePairs, Transposed
 from porting.rules.ranks import COLUMNS, COPIES, ROWS, Cut
-from porting.rules.tokens import BareVocabulary, Completion, TokenizerFamily, Tokens, VocabularyFile
+from porting.rules.rule import Drop, Fill, Rule, identity, zeros
+from porting.rules.spellings import OldSpelling
+from porting.rules.tokens import BareVocabulary, Completion, TokenizerClass, TokenizerFamily, Tokens, VocabularyFile
 
 __all__ = [
     "COLUMNS",
     "COPIES",
     "ROWS",
     "Alternating",
+    "ArrayFiles",
     "Assumed",
     "BareVocabulary",
     "Choice",
@@ -23,18 +28,26 @@ __all__ = [
     "Fill",
     "Fused",
     "Layout",
+    "OldSpelling",
     "Only",
     "PlusOne",
+    "Projector",
+    "RankFiles",
     "Read",
     "Resized",
     "RopePairs",
     "Rows",
     "Rule",
+    "TensorNames",
+    "TokenizerClass",
     "TokenizerFamily",
     "Tokens",
+    "Tower",
+    "TowerFiles",
     "Transposed",
     "Unknown",
     "Unsupported",
+    "Unused",
     "VocabularyFile",
     "identity",
     "zeros",

@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, field
+from functools import cached_property
 from typing import Any
 
-from porting.errors import MALFORMED, BadInput, cause_of, some
-from porting.findings import Origin, Value
+from porting.errors import BadInput, did_you_mean, shortened, some
+from porting.rules.blame import MapMistake, map_code
 from porting.rules.names import compiled
+from porting.rules.provenance import Basis, Fact
 
 Condition = Callable[["Facts"], Any]
-NOTHING: Any = object()
 
 
 class Unsupported(BadInput):
     """Raised by a map for a setting that transformers cannot express."""
 
     def __init__(self, key: str, value: object, why: str = "has no counterpart in transformers") -> None:
-        super().__init__(f"The source sets {key} to {value!r:.80}, which {why}, so it cannot be converted exactly.")
+        shown = shortened(repr(value))
+        super().__init__(f"The source sets {key} to {shown}, which {why}, so it cannot be converted exactly.")
 
 
 class Unknown(BadInput):
@@ -26,9 +28,39 @@ class Unknown(BadInput):
         super().__init__(f"{key} is unknown: {why}. Give it with --set {key}=VALUE, or give --config.")
 
 
+class NotRecorded(BadInput, KeyError):
+    def __init__(self, name: str) -> None:
+        super().__init__(f"The source does not record {name}, which the map needs. Put it into the source's settings.")
+        self.name = name
+
+    def __str__(self) -> str:
+        return self.problems[0]
+
+
+class Recorded(Mapping[str, Any]):
+    """A source's settings. It keeps the names that were asked for, so that a failure can show their values."""
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        self._values = values
+        self.asked: dict[str, Any] = {}
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self._values:
+            raise NotRecorded(name)
+        self.asked.pop(name, None)
+        self.asked[name] = self._values[name]
+        return self._values[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+
 @dataclass(frozen=True)
 class OpenChoice:
-    """A choice that is still open."""
+    """A `Choice` that the files do not settle."""
 
     candidates: list[Any]
     about: str
@@ -39,6 +71,17 @@ class OpenChoice:
         return f"{key} is open ({self.about}). Settle it with {options}."
 
 
+@dataclass(frozen=True)
+class Entry:
+    """A row of a config table. With `when`, it applies only to some checkpoints."""
+
+    _: KW_ONLY
+    when: Condition | None = None
+
+    def resolve(self, key: str, facts: Facts) -> Fact:
+        raise NotImplementedError
+
+
 @dataclass
 class Facts:
     """`facts[key]` is what the user gave, or else what the map's tables make of the settings and the shapes."""
@@ -47,12 +90,13 @@ class Facts:
     shapes: Mapping[str, tuple[int, ...]]
     """Under the source's names. While ranks are being joined, these are the shapes on one rank."""
     recorded: Mapping[str, Any] | None = None
-    given: Mapping[str, Value] = field(default_factory=dict)
+    given: Mapping[str, Fact] = field(default_factory=dict)
     framework: str = ""
     vocabulary: Mapping[str, int] = field(default_factory=dict)
     """The tokenizer's, if there is one."""
-    values: dict[str, Value] = field(default_factory=dict)
-    open: dict[str, OpenChoice] = field(default_factory=dict)
+    used: dict[str, Fact] = field(default_factory=dict)
+    """The facts that were asked for so far."""
+    open_choices: dict[str, OpenChoice] = field(default_factory=dict)
     dtypes: Mapping[str, str] = field(default_factory=dict)
     """By name, as in `bfloat16`."""
     config: Mapping[str, Any] = field(default_factory=dict)
@@ -60,43 +104,67 @@ class Facts:
     text: Callable[[str], str] = lambda name: ""
     """The text of a file that lies with the source, or nothing."""
 
-    @property
-    def settings(self) -> Mapping[str, Any]:
-        return self.recorded or {}
+    @cached_property
+    def settings(self) -> Recorded:
+        return Recorded(self.recorded or {})
 
     def __getitem__(self, key: str) -> Any:
-        if key not in self.values:
-            self.values[key] = self.given[key] if key in self.given else self.work_out(key)
-        return self.values[key].value
+        if key not in self.used:
+            self.used[key] = self.given[key] if key in self.given else self.work_out(key)
+        return self.used[key].value
 
-    def work_out(self, key: str) -> Value:
+    def work_out(self, key: str) -> Fact:
         """What the source says, whatever the user gave for this key."""
         if key not in self.table:
-            raise Unknown(key, "the map does not derive it")
+            hint = did_you_mean(key, self.table)
+            raise MapMistake(f"the map uses the fact {key!r}, which neither its tables nor --config has.{hint}")
         entry = self.table[key]
+        if not isinstance(entry, Entry):
+            return Fact(entry, Basis.DERIVED, "fixed by the format")
         try:
-            return (
-                entry.resolve(key, self) if isinstance(entry, Entry) else Value(entry, "derived", "fixed by the format")
-            )
-        except MALFORMED as error:
-            raise Unknown(key, f"the settings and shapes do not give it ({cause_of(error)})") from error
+            return self.run(f"worked out {key}", entry.resolve, key, self)
+        except NotRecorded as error:
+            raise Unknown(key, f"the source does not record {error.name}") from error
+
+    def run(self, task: str, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Call a function of the map, so that a fault in it is reported as the map's."""
+        with map_code(task, self._latest_values):
+            return function(*arguments)
+
+    def _latest_values(self) -> str:
+        given = {key: fact.value for key, fact in self.used.items() if fact.is_given}
+        latest_first = reversed((given | self.settings.asked).items())
+        return some((f"{name} = {shortened(repr(value), 60)}" for name, value in latest_first), 4)
 
     def applies(self, key: str) -> bool:
         when = getattr(self.table[key], "when", None)
-        return when is None or bool(when(self))
+        return when is None or bool(self.run(f"decided whether {key} applies", when, self))
 
     def names(self, *patterns: str) -> list[str]:
         return [name for name in self.shapes if any(compiled(pattern).fullmatch(name) for pattern in patterns)]
 
     def has(self, *patterns: str) -> bool:
-        return any(compiled(pattern).fullmatch(name) for pattern in patterns for name in self.shapes)
+        return self._first(patterns) is not None
 
     def shape(self, *patterns: str) -> tuple[int, ...]:
         """The shape of the first tensor that matches."""
+        name = self._first(patterns)
+        if name is None:
+            raise BadInput(f"The source has no tensor {patterns[0]}. Check that the checkpoint is whole.")
+        return self.shapes[name]
+
+    @cached_property
+    def _first_matches(self) -> dict[str, str | None]:
+        """Rules ask the same question for each of thousands of experts."""
+        return {}
+
+    def _first(self, patterns: tuple[str, ...]) -> str | None:
         for pattern in patterns:
-            if name := next(filter(compiled(pattern).fullmatch, self.shapes), None):
-                return self.shapes[name]
-        raise BadInput(f"The source has no tensor {patterns[0]}. Check that the checkpoint is whole.")
+            if pattern not in self._first_matches:
+                self._first_matches[pattern] = next(filter(compiled(pattern).fullmatch, self.shapes), None)
+            if self._first_matches[pattern] is not None:
+                return self._first_matches[pattern]
+        return None
 
     def count(self, *patterns: str) -> int:
         """One more than the highest `{n}` among the tensors that match."""
@@ -106,94 +174,3 @@ class Facts:
 
 def evaluated(value: Any, facts: Facts) -> Any:
     return value(facts) if callable(value) else value
-
-
-@dataclass(frozen=True)
-class Entry:
-    """A row of a config table. With `when`, it applies only to some checkpoints."""
-
-    _: KW_ONLY
-    when: Condition | None = None
-
-    def resolve(self, key: str, facts: Facts) -> Value:
-        raise NotImplementedError
-
-    def _answer(self, answer: Any, key: str, facts: Facts, origin: Origin, how: str) -> Value:
-        """A function may answer with another entry, such as `Assumed` where it has to guess."""
-        return answer.resolve(key, facts) if isinstance(answer, Entry) else Value(answer, origin, how)
-
-
-@dataclass(frozen=True)
-class Read(Entry):
-    """A recorded setting: by default the one with the row's own key.
-
-    `absent` is the source framework's default, which holds only if the source has settings at all; or another entry.
-    """
-
-    keys: str | tuple[str, ...] = ()
-    absent: Any = NOTHING
-    convert: Callable[[Any], Any] = lambda value: value
-
-    def spellings(self, key: str) -> tuple[str, ...]:
-        return (self.keys,) if isinstance(self.keys, str) else self.keys or (key,)
-
-    def resolve(self, key: str, facts: Facts) -> Value:
-        keys = self.spellings(key)
-        for spelling in keys:
-            if facts.settings.get(spelling) is not None:
-                return Value(self.convert(facts.settings[spelling]), "read", spelling)
-        if isinstance(self.absent, Entry):
-            return self.absent.resolve(key, facts)
-        if facts.recorded is None and self.absent is not None:
-            raise Unknown(key, "no file with the model's settings was found")
-        if self.absent is NOTHING:
-            raise Unknown(key, f"the source does not record {some(keys)}")
-        how = f"what the source means when {keys[0]} is absent"
-        return self._answer(evaluated(self.absent, facts), key, facts, "derived", how)
-
-
-@dataclass(frozen=True)
-class Derived(Entry):
-    """A function of the facts."""
-
-    value: Any
-    how: str = ""
-    origin: Origin = "derived"
-
-    def resolve(self, key: str, facts: Facts) -> Value:
-        return self._answer(evaluated(self.value, facts), key, facts, self.origin, self.how)
-
-
-@dataclass(frozen=True)
-class Assumed(Derived):
-    """A value that the files cannot tell. The summary shows it."""
-
-    origin: Origin = "assumed"
-
-
-@dataclass(frozen=True)
-class Rows(Entry):
-    """The length of an axis of a source tensor."""
-
-    name: str
-    axis: int = 0
-
-    def resolve(self, key: str, facts: Facts) -> Value:
-        return Value(facts.shape(self.name)[self.axis], "derived", f"the shape of {self.name}")
-
-
-@dataclass(frozen=True)
-class Choice(Entry):
-    """A point that only the weights' values can settle, unless `known` gives an answer other than None."""
-
-    candidates: Sequence[Any] | Callable[[Facts], Sequence[Any]]
-    about: str
-    known: Condition = lambda facts: None
-    first_is_default: bool = False
-
-    def resolve(self, key: str, facts: Facts) -> Value:
-        if (known := self.known(facts)) is not None:
-            return self._answer(known, key, facts, "derived", self.about)
-        candidates = list(evaluated(self.candidates, facts))
-        facts.open[key] = OpenChoice(candidates, self.about, self.first_is_default)
-        return Value(candidates[0], "assumed", self.about)

@@ -7,10 +7,13 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from porting.rules.facts import Condition, Facts, evaluated
+from porting.rules.provenance import Basis, Fact
 from porting.rules.ranks import shares
 from porting.tensors import Constant, LazyTensor, MeanRow, Sum, join
 
 Parts = list[LazyTensor]
+PADDED_VOCABULARY = "padded_vocab_size"
+"""The fact by which the checks know that a wider reference is no fault."""
 
 
 class Layout(Protocol):
@@ -78,7 +81,10 @@ class Resized:
         missing = self.rows(facts) - tensor.shape[0]
         if 0 < missing <= self.grow:
             return [join([tensor, MeanRow((missing, tensor.shape[1]), tensor.dtype, tensor)])]
-        return [tensor.narrow(0, 0, self.rows(facts))] if missing < 0 and not self.grow else tensors
+        if missing < 0 and not self.grow:
+            facts.used[PADDED_VOCABULARY] = Fact(tensor.shape[0], Basis.DERIVED, "the rows before the padding was cut")
+            return [tensor.narrow(0, 0, self.rows(facts))]
+        return tensors
 
 
 @dataclass(frozen=True)

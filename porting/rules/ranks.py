@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from porting.errors import ShapeError, some
 from porting.rules.facts import Facts, evaluated
 from porting.tensors import Agreed, LazyTensor, join
 
@@ -28,20 +29,24 @@ class Cut:
         if self.axis is None or (self.whole_bias and first.ndim == 1):
             return Agreed.among(pieces)
         if any(piece.shape != first.shape for _, piece in pieces):
-            raise ValueError("its pieces differ in shape: " + ", ".join(f"{list(t.shape)}" for _, t in pieces[:8]))
-        repeats = max(1, first.shape[self.axis] * len(pieces) // self.whole(facts)) if self.whole else 1
-        distinct = [Agreed.among(pieces[at : at + repeats]) for at in range(0, len(pieces), repeats)]
+            raise ShapeError(f"its pieces differ in shape: {some(list(piece.shape) for _, piece in pieces)}")
+        if not -first.ndim <= self.axis < first.ndim:
+            raise ShapeError(f"its pieces have the shape {list(first.shape)}, and no axis {self.axis}")
+        length = first.shape[self.axis]
+        copies = max(1, length * len(pieces) // self.whole(facts)) if self.whole else 1
+        distinct = [Agreed.among(pieces[at : at + copies]) for at in range(0, len(pieces), copies)]
         if len(distinct) == 1:
             return distinct[0]
-        sizes = shares(first.shape[self.axis], evaluated(self.parts, facts))
+        sizes = shares(length, evaluated(self.parts, facts))
         by_part = zip(*(piece.split(sizes, self.axis) for piece in distinct))
         return join([piece for part in by_part for piece in part], self.axis)
 
 
 def shares(length: int, proportions: Sequence[int]) -> list[int]:
-    if any(length * part % sum(proportions) for part in proportions):
-        raise ValueError(f"{length} rows cannot be shared out as {' : '.join(map(str, proportions))}")
-    return [length * part // sum(proportions) for part in proportions]
+    total = sum(proportions)
+    if total < 1 or any(length * part % total for part in proportions):
+        raise ShapeError(f"{length} rows cannot be shared out as {' : '.join(map(str, proportions))}")
+    return [length * part // total for part in proportions]
 
 
 COPIES = Cut(None)

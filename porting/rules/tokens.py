@@ -24,6 +24,7 @@ class Tokens:
 
 class VocabularyFile(Enum):
     TIKTOKEN = "one base64 token and its rank on each line"
+    SENTENCEPIECE = "a sentencepiece model"
     MERGES = "vocab.json and merges.txt"
 
 
@@ -55,3 +56,16 @@ class TokenizerFamily:
 
     name: str
     complete: Callable[[BareVocabulary], Completion | None]
+
+
+@dataclass(frozen=True)
+class TokenizerClass:
+    """What must be known of one of transformers' tokenizer classes. Found like a dialect."""
+
+    name: str
+    spellings: str
+    """A regular expression for the names by which files ask for it."""
+    default_for: VocabularyFile
+    """Such a vocabulary is read by this class if its files name none."""
+    rebuilds: bool = False
+    """It ignores the pipeline in the files and puts BOS before a text, so its files are read without it."""

@@ -1,19 +1,23 @@
-"""What a source is asked, and what it answers."""
+"""What a format is asked, and what it answers."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from porting import limits
 from porting.containers.torch_file import saved_as
 from porting.errors import BadInput, Damaged, some
+from porting.rules import Dialect
 from porting.storage import File, Folder, each, first_with
 from porting.tensors import LazyTensor
 
 Tensors = dict[str, LazyTensor]
+Declaration = TypeVar("Declaration")
+NOTHING = "(?!)"
+"""A pattern that no name matches."""
 NUMBER = re.compile(r"\d{1,18}")
 
 
@@ -31,6 +35,11 @@ class Request:
     verify: bool = False
     config_folder: Folder | None = None
     """Where --config lies."""
+    dialects: Sequence[Dialect] = ()
+    """The maps that may say by which files their models are known."""
+
+    def declared(self, kind: type[Declaration]) -> list[Declaration]:
+        return [entry for dialect in self.dialects for entry in dialect.known_by if isinstance(entry, kind)]
 
     def points_at(self, pattern: str) -> bool:
         """Whether the folder has such files, and the user did not name another. One rank stands for all."""
@@ -58,6 +67,8 @@ class RawCheckpoint:
     files: list[File]
     settings: dict[str, Any] | None = None
     """What the framework recorded, under its own keys."""
+    is_module_state: bool = False
+    """The tensors are a torch module's as it ran, so transformers' names mean transformers' layouts."""
     took_config: bool = False
     """--config was in the framework's own terms, and became the settings."""
     rank_file: Callable[[int], str] = "rank {}".format
@@ -81,23 +92,42 @@ class RawCheckpoint:
 
 
 @dataclass(frozen=True)
+class RunLayout:
+    """How a framework's trainers arrange the folders around a checkpoint. Patterns are regular expressions."""
+
+    markers: tuple[str, ...] = ()
+    """Files that name the latest step."""
+    step_names: tuple[str, ...] = ()
+    """The folder of a step, with a format field for its tag."""
+    inner_folders: str = NOTHING
+    """Folders whose config and tokenizer may lie in the folder above."""
+    rank_folders: str = NOTHING
+    """One of these, or a file in it, stands for all."""
+    ranks_may_be_copies: bool = False
+    """Then a file in a rank's folder stands for itself."""
+    settings_files: tuple[str, ...] = ()
+    """Given as the source, one of these stands for its folder."""
+    side_folders: tuple[str, ...] = ()
+    """Folders beside the weights that hold the config and the tokenizer."""
+    model_folders: tuple[str, ...] = ()
+    """Among several checkpoints side by side, the one that is the model."""
+
+
+@dataclass(frozen=True)
 class Format:
-    """A module of this package becomes a source by naming one of these SOURCE."""
+    """A module of this package becomes a format by naming one of these FORMAT."""
 
     name: str
     about: str
-    entries: str
+    entries: str | Callable[[Request], list[str]]
     """A pattern for the names that give away a folder of this kind."""
     read: Callable[[Request], RawCheckpoint | None]
-    """None if the content belongs to another source."""
+    """None if the content belongs to another format."""
     order: int = 0
     """Lower is asked first."""
     takes_tag: bool = False
-    """Steps are files, not folders, so the source chooses among them."""
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
+    """Steps are files, not folders, so the format chooses among them."""
+    runs: RunLayout = RunLayout()
 
 
 def require_all(folder: Folder, wanted: Iterable[str], present: Collection[str]) -> list[str]:

@@ -4,9 +4,9 @@ import math
 from typing import Any
 
 from porting.containers.torch_file import read_torch
-from porting.errors import BadInput, reading
-from porting.sources.base import Format, Rank, RawCheckpoint, Request, Tensors, counted, numbered_files, require_same
-from porting.sources.state import leaves, plain
+from porting.errors import BadInput, counted, reading
+from porting.sources.base import Format, Rank, RawCheckpoint, Request, RunLayout, Tensors, numbered_files, require_same
+from porting.sources.state import leaves, ordinary_tensor
 from porting.storage import File, Folder, each
 from porting.tensors import LazyTensor, Master, Shape, join
 
@@ -46,8 +46,8 @@ def _assemble(folder: Folder, first: File, per_rank: bool, verify: bool) -> RawC
         raise _refuse(folder, "tensor parallelism", "mp_world_size")
     if key := next((key for key in state if "autoep" in str(key).lower() and state[key]), None):
         raise _refuse(folder, "AutoEP expert parallelism", key)
-    module = {".".join(path): plain(t, path[-1], first) for path, t in leaves(state["module"], first).items()}
-    raw = RawCheckpoint("deepspeed", "DeepSpeed stage 0", [], [first])
+    module = {".".join(path): ordinary_tensor(t, path[-1], first) for path, t in leaves(state["module"], first).items()}
+    raw = RawCheckpoint("deepspeed", "DeepSpeed stage 0", [], [first], is_module_state=True)
     raw.other_files = {found[0]: "another rank's copy of the states" for found in folder.files_like(STATES)}
     masters: Tensors = {}
     if "zero" in folder:
@@ -187,4 +187,7 @@ FORMAT = Format(
     f"{STATES}|{OPTIMIZER}",
     read,
     order=10,
+    runs=RunLayout(
+        markers=("latest", "latest_universal"), step_names=("global_step{}",), inner_folders=r"global_step\d+.*"
+    ),
 )

@@ -5,9 +5,9 @@ from typing import Any
 from porting.containers.dcp import DistributedCheckpoint
 from porting.containers.pickles import Opaque
 from porting.containers.torch_file import read_torch
-from porting.errors import BadInput, reading, some
-from porting.sources.base import Format, Rank, RawCheckpoint, Request, counted, numbered_files, require_same
-from porting.sources.state import leaves, pick_weights, plain
+from porting.errors import BadInput, counted, reading, some
+from porting.sources.base import Format, Rank, RawCheckpoint, Request, RunLayout, numbered_files, require_same
+from porting.sources.state import leaves, ordinary_tensor, pick_weights
 from porting.storage import File, Folder, each
 from porting.tensors import Agreed, LazyTensor, join
 
@@ -42,6 +42,7 @@ def _distributed(folder: Folder) -> RawCheckpoint:
         dropped=dropped,
         nesting=names,
         shares=checkpoint.chunks,
+        is_module_state=True,
     )
 
 
@@ -70,7 +71,7 @@ def _whole(name: str, values: list[Any], files: list[File]) -> LazyTensor:
     holders = [file.name for file in files]
     if not (isinstance(values[0], Opaque) and values[0].name.endswith("DTensor")):
         return Agreed.among(
-            [(f"{name} of {holder}", plain(value, name, holder)) for holder, value in zip(holders, values)]
+            [(f"{name} of {holder}", ordinary_tensor(value, name, holder)) for holder, value in zip(holders, values)]
         )
     specs = [value.attributes["_spec"].attributes for value in values]
     coordinates = [tuple(spec["mesh"].attributes["_coordinate_on_dim"]) for spec in specs]
@@ -87,7 +88,9 @@ def _per_rank(files: list[File]) -> RawCheckpoint:
     names, dropped = pick_weights(dict.fromkeys(states[0], 2))
     tensors = {name: _whole(name, [state[path] for state in states], files) for name, path in names.items()}
     description = f"FSDP, {counted(len(files), 'rank')}"
-    return RawCheckpoint("fsdp", description, [Rank(files[0].name, tensors)], files, dropped=dropped)
+    return RawCheckpoint(
+        "fsdp", description, [Rank(files[0].name, tensors)], files, dropped=dropped, is_module_state=True
+    )
 
 
 def read(request: Request) -> RawCheckpoint | None:
@@ -117,4 +120,10 @@ FORMAT = Format(
     f"{DISTRIBUTED}|{VERL}|{ACCELERATE}|{FLAT}|pytorch_model_fsdp_0",
     read,
     order=30,
+    runs=RunLayout(
+        step_names=("global_step_{}",),
+        inner_folders=r"global_step_\d+.*|actor|pytorch_model_fsdp_0|step.?\d+",
+        side_folders=("huggingface",),
+        model_folders=("actor",),  # verl saves the critic beside it
+    ),
 )

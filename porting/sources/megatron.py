@@ -9,10 +9,10 @@ from typing import Any
 
 from porting import limits
 from porting.containers.torch_file import read_torch
-from porting.errors import BadInput, Damaged, reading
-from porting.sources.base import Format, Rank, RawCheckpoint, Request, Tensors, counted, require_all, require_same
+from porting.errors import BadInput, Damaged, counted, reading
+from porting.sources.base import Format, Rank, RawCheckpoint, Request, RunLayout, Tensors, require_all, require_same
 from porting.sources.fsdp import open_distributed
-from porting.sources.state import leaves, plain, training_args
+from porting.sources.state import leaves, ordinary_tensor, training_args
 from porting.storage import File, Folder, each
 from porting.tensors import Agreed, LazyTensor, join
 
@@ -28,6 +28,16 @@ OTHER_CUTS = (
 )  # fmt: skip
 Place = tuple[int, int, int]
 """The tensor, pipeline and expert rank."""
+
+
+def rank_folder(place: Place, stages: int, expert_ranks: int) -> str:
+    tensor_rank, stage, expert_rank = place
+    name = f"mp_rank_{tensor_rank:02d}"
+    if stages > 1:
+        name += f"_{stage:03d}"
+    if expert_ranks > 1:
+        name += f"_{expert_rank:03d}"
+    return name
 
 
 def _args(state: Any, file: object) -> dict[str, Any]:
@@ -55,7 +65,7 @@ def _chunks(state: dict[str, Any], args: dict[str, Any], file: object) -> list[T
     keys = ["model"] if "model" in state else [f"model{n}" for n in range(len(state)) if f"model{n}" in state]
     named = [{".".join(path): t for path, t in leaves(state[key], file).items()} for key in keys]
     return [
-        dict(pair for name, t in chunk.items() for pair in _by_expert(name, plain(t, name, file), args))
+        dict(pair for name, t in chunk.items() for pair in _by_expert(name, ordinary_tensor(t, name, file), args))
         for chunk in named
     ]
 
@@ -123,11 +133,7 @@ def _rank_folders(folder: Folder) -> RawCheckpoint:
         raise BadInput(f"{folder}: its rank folders cannot hold these parallel sizes. Save in the torch_dist format.")
     # Expert ranks are laid over the same processes as tensor ranks, so not every pair of the two exists.
     pairs = sorted({(n % tp, n // etp % ep) for n in range(max(tp, etp * ep))})
-    places = {
-        f"mp_rank_{t:02d}" + f"_{p:03d}" * (pp > 1) + f"_{e:03d}" * (ep > 1): (t, p, e)
-        for p in range(pp)
-        for t, e in pairs
-    }
+    places = {rank_folder((t, p, e), pp, ep): (t, p, e) for p in range(pp) for t, e in pairs}
     files = folder.files(f"{name}/{FILE}" for name in require_all(folder, places, present))
     states = each(read_torch, files)
     require_same("iteration", [(file, state.get("iteration")) for file, state in zip(files, states)])
@@ -225,4 +231,10 @@ FORMAT = Format(
     rf"{RANK}|common\.pt",
     read,
     order=20,
+    runs=RunLayout(
+        markers=("latest_checkpointed_iteration.txt",),
+        step_names=("iter_{:0>7}",),
+        inner_folders=r"iter_\d+|release",
+        rank_folders=RANK,
+    ),
 )

@@ -1,4 +1,4 @@
-"""Meta's and Mistral's `consolidated` files."""
+"""`consolidated` files beside a params.json, as Meta releases them."""
 
 import hashlib
 import re
@@ -6,8 +6,8 @@ from collections.abc import Callable, Collection
 from functools import partial
 
 from porting.containers import read_file
-from porting.errors import Damaged
-from porting.sources.base import Format, Rank, RawCheckpoint, Request, counted, numbered_files
+from porting.errors import Damaged, counted
+from porting.sources.base import Format, Rank, RawCheckpoint, Request, RunLayout, numbered_files
 from porting.sources.plain import MODELS, read_weights
 from porting.sources.state import weights_in
 from porting.storage import File, Folder, each
@@ -54,7 +54,7 @@ def read(request: Request) -> RawCheckpoint | None:
         assert raw
     elif request.points_at(RANK):
         files = numbered_files(folder, RANK, rank_file)
-        ranks = each(lambda file: Rank(file.name, weights_in(read_file(file), file)[0]), files)
+        ranks = each(lambda file: Rank(file.name, weights_in(read_file(file), file).tensors), files)
         raw = RawCheckpoint("", "", ranks, files, shares={str(file): rank.tensors for file, rank in zip(files, ranks)})
     else:
         return None
@@ -62,7 +62,7 @@ def read(request: Request) -> RawCheckpoint | None:
     raw.description = f"Meta consolidated files, {counted(len(raw.ranks), 'rank')}"
     raw.took_config = "dim" in (request.config or {})
     raw.settings = request.config if raw.took_config else request.settings("params.json")
-    if "tokenizer.model" in folder.parent and "config.json" not in folder.parent:  # as Llama 1 and 2 download
+    if "tokenizer.model" in folder.parent and "config.json" not in folder.parent:  # as Meta's first downloads lie
         raw.side_folders = [folder.parent]
     raw.checksums = _checksums(folder, "checklist.chk", unused=["params.json"] if raw.took_config else [])
     for place in (folder, *raw.side_folders):
@@ -70,4 +70,10 @@ def read(request: Request) -> RawCheckpoint | None:
     return raw
 
 
-FORMAT = Format("Meta", "consolidated files of Llama 1 to 3.3, Mistral and Mixtral", f"{RANK}|{SINGLE}", read)
+FORMAT = Format(
+    "Meta",
+    "consolidated files, as Meta and Mistral release them",
+    f"{RANK}|{SINGLE}",
+    read,
+    runs=RunLayout(inner_folders="original", settings_files=("params.json",)),
+)

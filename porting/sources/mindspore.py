@@ -11,10 +11,10 @@ import numpy as np
 from zlib_ng import zlib_ng
 
 from porting.containers import kind_of, read_file
-from porting.containers.mindspore_file import Placement, read_strategy
+from porting.containers.mindspore_file import Sharding, read_strategy
 from porting.containers.safetensors_file import read_safetensors
-from porting.errors import BadInput, Damaged, damaged, reading, some
-from porting.sources.base import Format, Rank, RawCheckpoint, Request, Tensors, counted, require_all, require_same
+from porting.errors import BadInput, Damaged, counted, damaged, reading, some
+from porting.sources.base import Format, Rank, RawCheckpoint, Request, RunLayout, Tensors, require_all, require_same
 from porting.sources.mindformers_settings import given_run, model_settings, recorded_run, tokenizer_settings
 from porting.sources.plain import read_weights, written_by
 from porting.storage import File, Folder
@@ -75,9 +75,9 @@ def _step_file(folder: Folder, tag: str | None) -> re.Match[str]:
     return chosen[0]
 
 
-def _json_strategy(values: dict[str, Any]) -> dict[str, Placement]:
+def _json_strategy(values: dict[str, Any]) -> dict[str, Sharding]:
     return {
-        name: Placement(
+        name: Sharding(
             item["dev_matrix"],
             item["tensor_map"],
             item["opt_weight_shard_step"],
@@ -88,12 +88,12 @@ def _json_strategy(values: dict[str, Any]) -> dict[str, Placement]:
     }
 
 
-def _strategies(request: Request) -> dict[int, dict[str, Placement]]:
+def _strategies(request: Request) -> dict[int, dict[str, Sharding]]:
     """Each pipeline stage's placements, from files of one rank each or from a merged file."""
     pattern = r".*strategy.*?(?:rank_(\d+))?\.(ckpt|json)"
     folders = [place for folder in request.side_folders for place in (folder / "strategy", folder)]
     folder = next((folder for folder in folders if folder.files_like(pattern)), None)
-    stages: dict[int, dict[str, Placement]] = {}
+    stages: dict[int, dict[str, Sharding]] = {}
     for found in folder.files_like(pattern) if folder else ():
         assert folder
         is_json = found[2] == "json"
@@ -105,7 +105,7 @@ def _strategies(request: Request) -> dict[int, dict[str, Placement]]:
     return stages
 
 
-def _position(placement: Placement | None, rank: int, axes: int) -> tuple[Shape, Shape]:
+def _position(placement: Sharding | None, rank: int, axes: int) -> tuple[Shape, Shape]:
     """Along each axis of a parameter: which piece this rank holds, and how many there are."""
     if placement is None or not axes:
         return (0,) * axes, (1,) * axes
@@ -211,4 +211,5 @@ FORMAT = Format(
     read,
     order=50,
     takes_tag=True,
+    runs=RunLayout(inner_folders="checkpoint(_network)?", rank_folders=RANK, ranks_may_be_copies=True),
 )

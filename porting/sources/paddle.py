@@ -7,8 +7,10 @@ import torch
 
 from porting.containers import kind_of, read_file
 from porting.containers.safetensors_file import read_safetensors
-from porting.errors import BadInput, reading
-from porting.sources.base import Format, Rank, RawCheckpoint, Request, Tensors, counted, require_all
+from porting.errors import BadInput, counted, reading
+from porting.rules import TensorNames
+from porting.rules.names import compiled
+from porting.sources.base import Format, Rank, RawCheckpoint, Request, RunLayout, Tensors, require_all
 from porting.sources.plain import read_weights, written_by
 from porting.sources.state import weights_in
 from porting.storage import File, each
@@ -16,11 +18,15 @@ from porting.tensors import Agreed
 
 SHARD = r"model_state\.(?:tp(\d+))?_?(?:pp(\d+))?\.pdparams"
 STAGE = r"pp(\d+)"
-PREFIXES = ("llama.", "qwen2.", "ernie.")
 
 
 def _is_paddles(config: dict[str, Any] | None) -> bool:
     return bool({"paddlenlp_version", "paddleformers_version"} & set(config or ()))
+
+
+def _has_paddles_names(request: Request, raw: RawCheckpoint) -> bool:
+    patterns = [compiled(entry.names) for entry in request.declared(TensorNames) if entry.framework == "paddle"]
+    return any(pattern.fullmatch(name) for pattern in patterns for name in raw.ranks[0].tensors)
 
 
 def _read(file: File) -> Any:
@@ -38,7 +44,7 @@ def _shards(request: Request, config: dict[str, Any]) -> RawCheckpoint:
     else:
         matches = folder.files_like(SHARD)
         present = {found[0]: (int(found[1] or 0), int(found[2] or 0)) for found in matches}
-        parts = ["tp{0:02d}"] * bool(matches[0][1]) + ["pp{1:02d}"] * bool(matches[0][2])
+        parts = [part for part, number in zip(("tp{0:02d}", "pp{1:02d}"), matches[0].groups()) if number]
         template = f"model_state.{'_'.join(parts)}.pdparams"
     ranks = max([1, *(tp + 1 for tp, _ in present.values())])
     depth = max([*(pp + 1 for _, pp in present.values()), *(int(stage[1]) + 1 for stage in stages)])
@@ -47,7 +53,7 @@ def _shards(request: Request, config: dict[str, Any]) -> RawCheckpoint:
     names = require_all(folder, (template.format(tp, pp) for pp in range(depth) for tp in range(ranks)), present)
     files = folder.files(names)
     held: list[dict[str, list[Any]]] = [{} for _ in range(ranks)]
-    shares = dict(each(lambda file: (str(file), weights_in(_read(file), file)[0]), files))
+    shares = dict(each(lambda file: (str(file), weights_in(_read(file), file).tensors), files))
     for (_, rank), name, share in zip(product(range(depth), range(ranks)), names, shares.values()):
         for key, tensor in share.items():
             held[rank].setdefault(key, []).append((f"{key} of {name}", tensor))
@@ -78,8 +84,7 @@ def read(request: Request) -> RawCheckpoint | None:
             return None
         raw = read_weights(request, _read)
         assert raw
-        marked = _is_paddles(config) or any(key.startswith(PREFIXES) for key in raw.ranks[0].tensors)
-        if writer == "np" and not marked:
+        if writer == "np" and not (_is_paddles(config) or _has_paddles_names(request, raw)):
             return None
         raw.framework, raw.description = "paddle", f"Paddle, {counted(len(raw.files), 'file')}"
     raw.settings, raw.took_config = config, took_config
@@ -92,4 +97,5 @@ FORMAT = Format(
     rf".*\.pdparams|{STAGE}",
     read,
     order=60,
+    runs=RunLayout(rank_folders=STAGE),
 )

@@ -6,43 +6,54 @@ from typing import Any
 
 from porting.containers import kind_of, read_file
 from porting.containers.safetensors_file import read_safetensors
-from porting.errors import BadInput, reading, some
-from porting.sources.base import Format, Rank, RawCheckpoint, Request, Tensors, counted
+from porting.errors import BadInput, counted, reading, some
+from porting.rules import Projector
+from porting.sources.base import Format, Rank, RawCheckpoint, Request, RunLayout, Tensors
 from porting.sources.state import training_args, weights_in
-from porting.storage import File, each
+from porting.storage import File, Folder, each
 
+FRAMEWORK = "plain"
 MODELS = ["model.safetensors", "pytorch_model.bin", "model_state.pdparams", "pytorch_model_fsdp.bin"]
-ADAPTERS = ["adapter_model.safetensors", "adapter_model.bin", "mm_projector.bin"]
+ADAPTERS = ["adapter_model.safetensors", "adapter_model.bin"]
 NOT_WEIGHTS = r"(?!training_args|optim|scheduler|scaler|rng_state|random_states|master_weights|ckpt_strategy)"
 WEIGHT_FILE = NOT_WEIGHTS + r".*\.(safetensors|bin|pt|pth|ckpt|pdparams)"
 SHARD = re.compile(r"(.+)-\d{5}-of-\d{5,6}(\.\w+)")
 
 
+def _usual_entry(request: Request) -> str | None:
+    folder = request.folder
+    companions = [companion for dialect in request.dialects for companion in dialect.companions]
+    adapters = ADAPTERS + [companion.file for companion in companions if isinstance(companion, Projector)]
+    for usual in adapters + MODELS if request.wants_adapter else MODELS + adapters:
+        index = usual + ".index.json"
+        if index in folder:
+            if usual in folder and usual not in folder.settings(index).get("weight_map", {}).values():
+                raise BadInput(f"{folder}: of {usual} and {index}, one is stale. Give the right one as the source.")
+            return index
+        if usual in folder:
+            return usual
+    return None
+
+
+def _only_entry(folder: Folder) -> str | None:
+    indexes = folder.files_like(r".*\.index\.json|param_name_map\.json")
+    names = [found[0] for found in indexes or folder.files_like(WEIGHT_FILE)]
+    if len(names) > 1 and not all(map(SHARD.fullmatch, names)):
+        raise BadInput(f"{folder}: it holds several checkpoints: {some(names)}. Give one of them as the source.")
+    return names[0] if names else None
+
+
 def entry_file(request: Request) -> str | None:
     """The one weight file or the index. A glob would also find stale and unrelated files."""
-    folder, name = request.folder, request.file
-    if name is None:
-        for usual in ADAPTERS + MODELS if request.wants_adapter else MODELS + ADAPTERS:
-            index = usual + ".index.json"
-            if (
-                usual in folder
-                and index in folder
-                and usual not in folder.settings(index).get("weight_map", {}).values()
-            ):
-                raise BadInput(f"{folder}: of {usual} and {index}, one is stale. Give the right one as the source.")
-            if found := next((entry for entry in (index, usual) if entry in folder), None):
-                return found
-        names = [found[0] for found in folder.files_like(r".*\.index\.json|param_name_map\.json")]
-        names = names or [found[0] for found in folder.files_like(WEIGHT_FILE)]
-        if len(names) > 1 and not all(map(SHARD.fullmatch, names)):
-            raise BadInput(f"{folder}: it holds several checkpoints: {some(names)}. Give one of them as the source.")
-        name = next(iter(names), None)
-    if name and (shard := SHARD.fullmatch(name)):
-        index = f"{shard[1]}{shard[2]}.index.json"
-        if index not in folder:
-            raise BadInput(f"{folder}: {index}, which lists the shards, is missing. Copy it beside them.")
-        return index
-    return name
+    folder = request.folder
+    name = request.file or _usual_entry(request) or _only_entry(folder)
+    shard = SHARD.fullmatch(name or "")
+    if not shard:
+        return name
+    index = f"{shard[1]}{shard[2]}.index.json"
+    if index not in folder:
+        raise BadInput(f"{folder}: {index}, which lists the shards, is missing. Copy it beside them.")
+    return index
 
 
 def _index(request: Request, name: str) -> dict[str, str]:
@@ -67,18 +78,23 @@ def written_by(request: Request) -> str | None:
     return read_safetensors(file)[1].get("format", kind) if kind == "safetensors" else kind
 
 
-def read_weights(request: Request, read: Callable[[File], Any] = read_file) -> RawCheckpoint | None:
+def read_weights(request: Request, parse: Callable[[File], Any] = read_file) -> RawCheckpoint | None:
     folder, name = request.folder, entry_file(request)
     if name is None:
         return None
     if not name.endswith(".json"):
         file = folder.file(name)
-        raw = read(file)
+        saved = parse(file)
         with reading(file, "a state dict"):
-            weights, nesting, dropped = weights_in(raw, file)
-        description = f"one {kind_of(file)} file"
+            weights = weights_in(saved, file)
         return RawCheckpoint(
-            "plain", description, [Rank(name, weights)], [file], training_args(raw), dropped=dropped, nesting=nesting
+            FRAMEWORK,
+            f"one {kind_of(file)} file",
+            [Rank(name, weights.tensors)],
+            [file],
+            training_args(saved),
+            dropped=weights.dropped,
+            nesting=weights.nesting,
         )
 
     listed: dict[str, set[str]] = {}
@@ -86,22 +102,30 @@ def read_weights(request: Request, read: Callable[[File], Any] = read_file) -> R
         listed.setdefault(home, set()).add(tensor)
     files = folder.files(map(folder.confined, sorted(listed)))
     tensors: Tensors = {}
-    for home, file, raw in zip(sorted(listed), files, each(read, files)):
+    for home, file, saved in zip(sorted(listed), files, each(parse, files)):
         with reading(file, "a state dict"):
-            held = weights_in(raw, file)[0]
+            held = weights_in(saved, file).tensors
         if different := listed[home] ^ held.keys():
             raise BadInput(
                 f"{file}: it disagrees with {name} about {some(sorted(different), 3)}. "
                 "They come from different saves: use the index that was written with the shards."
             )
         tensors |= held
-    return RawCheckpoint("plain", counted(len(files), f"{kind_of(files[0])} shard"), [Rank(name, tensors)], files)
+    return RawCheckpoint(FRAMEWORK, counted(len(files), f"{kind_of(files[0])} shard"), [Rank(name, tensors)], files)
+
+
+def read(request: Request) -> RawCheckpoint | None:
+    raw = read_weights(request)
+    if raw:
+        raw.is_module_state = True
+    return raw
 
 
 FORMAT = Format(
     "transformers",
     "folders and single files: safetensors, .bin, .pt, .pth, indexes, PEFT adapters",
     WEIGHT_FILE,
-    read_weights,
+    read,
     order=100,
+    runs=RunLayout(step_names=("checkpoint-{}",), settings_files=("config.json", "adapter_config.json")),
 )

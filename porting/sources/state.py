@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
 
@@ -44,7 +45,7 @@ def _is_tensor(value: Opaque) -> bool:
     return value.name.startswith(("tensor ", "torch._utils._rebuild", "torch.distributed._shard"))
 
 
-def plain(value: Any, name: str, file: object) -> LazyTensor:
+def ordinary_tensor(value: Any, name: str, file: object) -> LazyTensor:
     if isinstance(value, LazyTensor):
         return value
     if value.name.endswith("DTensor"):
@@ -70,21 +71,33 @@ def pick_weights(axes: Mapping[KeyPath, int]) -> tuple[dict[str, KeyPath], dict[
     return names, dropped
 
 
-def weights_in(saved: Any, file: object) -> tuple[dict[str, LazyTensor], dict[str, KeyPath], dict[str, str]]:
-    """The weights by name, where each was nested, and what was left out."""
+@dataclass(frozen=True)
+class SavedWeights:
+    tensors: dict[str, LazyTensor]
+    nesting: dict[str, KeyPath]
+    """The keys under which each tensor lay."""
+    dropped: dict[str, str]
+
+
+def weights_in(saved: Any, file: object) -> SavedWeights:
     found = {path: value for path, value in leaves(saved, file).items() if path}
     names, dropped = pick_weights({path: getattr(value, "ndim", 2) for path, value in found.items()})
     if not names:
         raise BadInput(f"{file}: it holds no model weights. Give the file with the model's state_dict().")
-    return {name: plain(found[path], name, file) for name, path in names.items()}, names, dropped
+    return SavedWeights(
+        {name: ordinary_tensor(found[path], name, file) for name, path in names.items()}, names, dropped
+    )
 
 
 def training_args(saved: Any) -> dict[str, Any] | None:
     """The settings that training loops save beside the weights."""
-    found = (
-        [saved.get(key) for key in ("config", "hyper_parameters", "model_args", "args")]
-        if isinstance(saved, dict)
-        else []
-    )
-    groups = [group.attributes if isinstance(group, Opaque) else group for group in found]
-    return {key: value for group in groups if isinstance(group, dict) for key, value in group.items()} or None
+    if not isinstance(saved, dict):
+        return None
+    settings: dict[str, Any] = {}
+    for key in ("config", "hyper_parameters", "model_args", "args"):
+        group = saved.get(key)
+        if isinstance(group, Opaque):
+            group = group.attributes
+        if isinstance(group, dict):
+            settings |= group
+    return settings or None

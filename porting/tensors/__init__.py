@@ -1,11 +1,12 @@
 """Lazy tensors: a shape, a dtype, and a way to read any block."""
 
-from porting.tensors.arithmetic import Adapted, Constant, Identity, InMemory, MeanRow, Sum
-from porting.tensors.blocks import blocks, equal, single_threaded
+from porting.tensors.blocks import blocks, equal
+from porting.tensors.computed import Adapted, Constant, Identity, InMemory, MeanRow, Sum, WithDelta
 from porting.tensors.copies import Agreed, Master, same_bits, same_but_for_rounding
-from porting.tensors.joining import join, paste
+from porting.tensors.joining import Joined, join, paste
 from porting.tensors.lazy import LazyTensor, Shape, dtype_name, finite, raw_bytes, walk
 from porting.tensors.stored import Crc, Stored, stored
+from porting.tensors.threads import single_threaded, worker_pool
 
 __all__ = [
     "Adapted",
@@ -14,12 +15,14 @@ __all__ = [
     "Crc",
     "Identity",
     "InMemory",
+    "Joined",
     "LazyTensor",
     "Master",
     "MeanRow",
     "Shape",
     "Stored",
     "Sum",
+    "WithDelta",
     "blocks",
     "dtype_name",
     "equal",
@@ -32,4 +35,5 @@ __all__ = [
     "single_threaded",
     "stored",
     "walk",
+    "worker_pool",
 ]

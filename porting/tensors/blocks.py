@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from itertools import product
 
 import torch
@@ -38,16 +37,3 @@ def equal(
     return first.digest == second.digest or all(
         same(first.read(*block), second.read(*block)) for block in blocks(first)
     )
-
-
-@contextmanager
-def single_threaded() -> Iterator[None]:
-    """We share out whole blocks among threads. That is faster than torch's own threads, and gives the same bits."""
-    # Once glibc has freed a block of this size, it reuses smaller ones, and does not map and fault in each anew.
-    torch.empty(30 << 20, dtype=torch.uint8, device="cpu")
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)

@@ -9,12 +9,12 @@ from functools import cached_property
 import numpy as np
 import torch
 
-from porting.errors import Damaged
+from porting.errors import Damaged, ShapeError
 from porting.tensors.coverage import Coverage
 from porting.tensors.lazy import LazyTensor, Shape, raw_bytes, run_of
 
 FEWEST_ROUNDED_VALUES = 32
-"""Training code clamps some small tensors in place, such as CLIP's logit scale, and only the rounded copy sees that."""
+"""Training code clamps some small tensors in place, such as a logit scale, and only the rounded copy sees that."""
 
 
 def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
@@ -46,7 +46,7 @@ class Agreed(LazyTensor):
         holders, (base, *others) = zip(*copies)
         for holder, other in zip(holders[1:], others):
             if (other.shape, other.dtype) != (base.shape, base.dtype):
-                raise ValueError(f"the copies in {holders[0]} and {holder} differ in shape or dtype")
+                raise ShapeError(f"the copies in {holders[0]} and {holder} differ in shape or dtype")
         return cls(base.shape, base.dtype, base, tuple(others), holders) if others else base
 
     @cached_property

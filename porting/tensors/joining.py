@@ -9,6 +9,7 @@ from itertools import accumulate, pairwise
 
 import torch
 
+from porting.errors import ShapeError
 from porting.tensors.lazy import LazyTensor, Shape, dtype_name, replaced
 
 
@@ -20,7 +21,7 @@ def join(parts: Sequence[LazyTensor], axis: int = 0) -> LazyTensor:
     for part in parts:
         if part.dtype != first.dtype or replaced(part.shape, axis, 0) != replaced(first.shape, axis, 0):
             sizes = " and ".join(f"{dtype_name(piece.dtype)}{list(piece.shape)}" for piece in (first, part))
-            raise ValueError(f"pieces {sizes} cannot be joined")
+            raise ShapeError(f"pieces {sizes} cannot be joined")
     starts = (0, *accumulate(part.shape[axis] for part in parts))
     return Joined(replaced(first.shape, axis, starts[-1]), first.dtype, tuple(parts), axis, starts)
 
@@ -29,13 +30,13 @@ def paste(shape: Shape, pieces: Sequence[tuple[Shape, LazyTensor]], axis: int = 
     """The tensor that pieces at the given corners cover, each element exactly once."""
     if axis == len(shape):
         if len(pieces) != 1:
-            raise ValueError("its pieces overlap" if pieces else "its pieces leave a hole")
+            raise ShapeError("its pieces overlap" if pieces else "its pieces leave a hole")
         return pieces[0][1]
     if any(len(at) != len(shape) or piece.ndim != len(shape) for at, piece in pieces):
-        raise ValueError("a piece has the wrong number of axes")
+        raise ShapeError("a piece has the wrong number of axes")
     cuts = sorted({0, shape[axis], *(at[axis] + n for at, piece in pieces for n in (0, piece.shape[axis]))})
     if (cuts[0], cuts[-1]) != (0, shape[axis]):
-        raise ValueError("a piece lies outside it")
+        raise ShapeError("a piece lies outside it")
     slabs: list[list[tuple[Shape, LazyTensor]]] = [[] for _ in pairwise(cuts)]
     for at, piece in pieces:
         first, last = (bisect.bisect_left(cuts, at[axis] + n) for n in (0, piece.shape[axis]))
@@ -53,6 +54,15 @@ class Joined(LazyTensor):
     @property
     def by_columns(self) -> bool:
         return self.parts[0].by_columns
+
+    def select(self, index: int, axis: int = 0) -> LazyTensor:
+        """One expert of a stack then reads, and depends on, only its own tensors."""
+        if axis == self.axis and 0 <= index < self.shape[axis]:
+            number = bisect.bisect_right(self.starts, index) - 1
+            return self.parts[number].select(index - self.starts[number], axis)
+        if axis < self.axis:
+            return join([part.select(index, axis) for part in self.parts], self.axis - 1)
+        return super().select(index, axis)
 
     def fill(self, start: Shape, out: torch.Tensor) -> None:
         first = position = start[self.axis]

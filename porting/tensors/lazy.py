@@ -11,7 +11,7 @@ from functools import cached_property
 
 import torch
 
-from porting.errors import CheckFailed
+from porting.errors import CheckFailed, ShapeError
 
 Shape = tuple[int, ...]
 WIDENED_BYTES = 4 << 20
@@ -102,14 +102,14 @@ class LazyTensor(ABC):
     def narrow(self, axis: int, start: int, length: int) -> LazyTensor:
         axis %= self.ndim
         if not 0 <= start <= start + length <= self.shape[axis]:
-            raise ValueError(f"elements {start} to {start + length} lie outside a tensor of shape {list(self.shape)}")
+            raise ShapeError(f"elements {start} to {start + length} lie outside a tensor of shape {list(self.shape)}")
         if length == self.shape[axis]:
             return self
         return Narrowed(replaced(self.shape, axis, length), self.dtype, self, axis, start)
 
     def split(self, sizes: Sequence[int], axis: int = 0) -> list[LazyTensor]:
         if sum(sizes) != self.shape[axis]:
-            raise ValueError(f"{self.shape[axis]} rows cannot be cut into {list(sizes)}")
+            raise ShapeError(f"{self.shape[axis]} rows cannot be cut into {list(sizes)}")
         parts, start = [], 0
         for size in sizes:
             parts.append(self.narrow(axis, start, size))
@@ -123,7 +123,7 @@ class LazyTensor(ABC):
         if -1 in shape:
             shape = [self.numel // -math.prod(shape) if size == -1 else size for size in shape]
         if math.prod(shape) != self.numel or min(shape, default=0) < 0:
-            raise ValueError(f"{self.numel} elements do not make a tensor of shape {list(shape)}")
+            raise ShapeError(f"{self.numel} elements do not make a tensor of shape {list(shape)}")
         return self if tuple(shape) == self.shape else Reshaped(tuple(shape), self.dtype, self)
 
     def transpose(self, first: int = 0, second: int = 1) -> LazyTensor:
@@ -133,7 +133,7 @@ class LazyTensor(ABC):
     def reorder_rows(self, period: int, picks: Sequence[int]) -> LazyTensor:
         """From each run of `period` rows, take the rows `picks` in that order."""
         if self.shape[0] % period:
-            raise ValueError(f"{self.shape[0]} rows are no multiple of {period}")
+            raise ShapeError(f"{self.shape[0]} rows are no multiple of {period}")
         shape = replaced(self.shape, 0, self.shape[0] // period * len(picks))
         return Reordered(shape, self.dtype, self, period, tuple(picks))
 
@@ -211,6 +211,10 @@ class Reordered(LazyTensor):
 @dataclass(frozen=True, eq=False, repr=False)
 class Reshaped(LazyTensor):
     base: LazyTensor
+
+    def select(self, index: int, axis: int = 0) -> LazyTensor:
+        only_adds_this_axis = (index, axis) == (0, 0) and self.shape == (1, *self.base.shape)
+        return self.base if only_adds_this_axis else super().select(index, axis)
 
     def fill(self, start: Shape, out: torch.Tensor) -> None:
         run = run_of(self.shape, start, tuple(out.shape))

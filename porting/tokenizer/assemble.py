@@ -14,7 +14,7 @@ from tokenizers.processors import TemplateProcessing
 from porting.errors import BadInput
 from porting.modeling import tokenizers as library
 from porting.rules import Tokens
-from porting.tokenizer.formats import ROLES, SourceTokenizer
+from porting.tokenizer.formats import ROLES, SourceTokenizer, is_rebuilding_class
 
 TEXTS = (
     "Most people don't port 12345 weights by hand.",
@@ -46,7 +46,7 @@ def probes(special: str | None) -> list[str]:
 def end_of_turn_tokens(template: Any, vocabulary: Mapping[str, int]) -> list[str]:
     """Found as text, since a template is code and is not run."""
     text = str(template or "")
-    if "<|channel|>" in text:  # gpt-oss ends messages inside one turn with <|end|>
+    if "<|channel|>" in text:  # a template with channels ends messages inside one turn with <|end|>
         return []
     return [token for token in END_OF_TURN if token in text and token in vocabulary]
 
@@ -135,7 +135,8 @@ def assemble(original: SourceTokenizer, tokens: Tokens) -> OutputTokenizer:
 
     keeps_class = (
         original.named is not None
-        and settings["tokenizer_class"] not in ("TokenizersBackend", "LlamaTokenizer")
+        and settings["tokenizer_class"] != "TokenizersBackend"
+        and not is_rebuilding_class(settings["tokenizer_class"])
         and tokens == Tokens()
         and all(original.named.encode(text) == backend.encode(text).ids for text in probes(settings.get("eos_token")))
     )

@@ -15,7 +15,7 @@ from porting import maps
 from porting.errors import BadInput, PortError, cause_of
 from porting.modeling import tokenizers as library
 from porting.publishable import publishable
-from porting.rules import BareVocabulary, VocabularyFile
+from porting.rules import BareVocabulary, TokenizerClass, TokenizerFamily, VocabularyFile
 from porting.storage import File, Folder
 
 MAIN_FILES = (
@@ -32,7 +32,7 @@ TEKKEN_NAMED = """
 """
 """For the early files, which list none."""
 OWN_FILES = rf"{COMPANIONS}|.+\.model|normalizer\.json|entity_vocab\.json|emoji\.json"
-"""What slow tokenizers, llama.cpp and the like read beside tokenizer.json."""
+"""What slow tokenizers and other runtimes read beside tokenizer.json."""
 TIKTOKEN_LINE = re.compile(rb"[A-Za-z0-9+/=]+ \d+\r?\n")
 ROLE_SETTINGS = tuple(f"{role}_token" for role in ROLES)
 
@@ -82,6 +82,22 @@ def find_tokenizer(
     return None
 
 
+def is_rebuilding_class(name: str) -> bool:
+    return any(known.rebuilds and re.fullmatch(known.spellings, name) for known in maps.offered(TokenizerClass))
+
+
+def _default_class(kind: VocabularyFile) -> str:
+    return next((known.name for known in maps.offered(TokenizerClass) if known.default_for is kind), "")
+
+
+def _model_type(folder: Folder) -> str | None:
+    """A config in a source's own terms may use a model type that means something else to transformers."""
+    config = folder.settings("config.json") if "config.json" in folder else {}
+    if any(dialect.owns(config) for dialect in maps.installed()):
+        return None
+    return config.get("model_type")
+
+
 def _text_of(token: Any) -> Any:
     return token["content"] if isinstance(token, dict) and "content" in token else token
 
@@ -121,7 +137,7 @@ def _read(folder: Folder, name: str, hints: Hints) -> SourceTokenizer:
         _read_through_transformers(original, folder, name)
     elif TIKTOKEN_LINE.match(content := folder.content(name)):
         _read_tiktoken(original, content, hints)
-    elif not named.lower().startswith("llama") and library.is_known_class(named):
+    elif not is_rebuilding_class(named) and library.is_known_class(named):
         _read_through_transformers(original, folder, name)
     else:
         _read_sentencepiece(original, content)
@@ -140,7 +156,7 @@ def _complete(original: SourceTokenizer, kind: VocabularyFile, vocabulary: Mappi
     if original.added:
         return
     bare = BareVocabulary(kind, hints.architecture, {**hints.settings, **original.settings})
-    completion = next(filter(None, (family.complete(bare) for family in maps.tokenizer_families())), None)
+    completion = next(filter(None, (family.complete(bare) for family in maps.offered(TokenizerFamily))), None)
     if completion is None:
         return
     new = [text for text in (*completion.special, *completion.ordinary) if text not in vocabulary]
@@ -164,15 +180,16 @@ def _read_sentencepiece(original: SourceTokenizer, content: bytes) -> None:
     settings |= {
         f"{role}_token": model.id_to_piece(n) for role, n in ids.items() if n >= 0 and f"{role}_token" not in settings
     }
-    is_llama = settings.get("tokenizer_class", "llama").lower().startswith("llama")
-    original.ends = _ends(settings, adds_bos=is_llama)
+    class_name = settings.get("tokenizer_class") or _default_class(VocabularyFile.SENTENCEPIECE)
+    original.ends = _ends(settings, adds_bos=is_rebuilding_class(class_name))
 
 
 def _ends(settings: dict[str, Any], adds_bos: bool) -> tuple[list[str], list[str]]:
-    wanted = {"bos": settings.get("add_bos_token", adds_bos), "eos": settings.get("add_eos_token")}
-    before, after = (
-        [settings[f"{role}_token"]] if on and f"{role}_token" in settings else [] for role, on in wanted.items()
-    )
+    before, after = [], []
+    if settings.get("add_bos_token", adds_bos) and "bos_token" in settings:
+        before = [settings["bos_token"]]
+    if settings.get("add_eos_token") and "eos_token" in settings:
+        after = [settings["eos_token"]]
     return before, after
 
 
@@ -217,10 +234,11 @@ def _read_through_transformers(original: SourceTokenizer, folder: Folder, name: 
         files["tokenizer.json"] = folder.text(name).encode()
     if not library.is_known_class(settings.get("tokenizer_class", "")):
         settings.pop("tokenizer_class", None)
-    model_type = folder.settings("config.json").get("model_type") if "config.json" in folder else None
-    model_type = None if "tokenizer_class" in settings or model_type == "llava" else model_type
+    model_type = None if "tokenizer_class" in settings else _model_type(folder)
     if not model_type:
-        settings.setdefault("tokenizer_class", "PreTrainedTokenizerFast" if is_whole else "GPT2Tokenizer")
+        settings.setdefault(
+            "tokenizer_class", "PreTrainedTokenizerFast" if is_whole else _default_class(VocabularyFile.MERGES)
+        )
     config = {**settings, "added_tokens_decoder": {n: {"special": True} | t for n, t in original.added.items()}}
     original.named = named = library.load_auto(
         files | {"tokenizer_config.json": json.dumps(config).encode()}, model_type
@@ -234,7 +252,7 @@ def _read_through_transformers(original: SourceTokenizer, folder: Folder, name: 
         whole.no_padding()
         whole.no_truncation()
         original.encode = lambda text: whole.encode(text, add_special_tokens=original.ends is None).ids
-        if type(named).__name__ == "LlamaTokenizer" and "add_bos_token" in settings:
+        if is_rebuilding_class(type(named).__name__) and "add_bos_token" in settings:
             original.ends = _ends(settings, adds_bos=True)
             # Early files mark </s> as normalised, which hides it after a word. The model was trained without that.
             specials = [

@@ -1,0 +1,284 @@
+"""The checks that run the folder's model."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from porting.checks.evaluator import Evaluator, Subject
+from porting.checks.parity import HUGE, Comparison, Verdict, measure
+from porting.checks.probe import Probe
+from porting.checks.references import OtherModel
+from porting.checks.rounding import is_rounding, without_rounding
+from porting.checks.runs import Run, SourceSide, exact_weights, model_run
+from porting.checks.same_config import same_computation
+from porting.checks.text import TextScore
+from porting.checks.values import Same, differing
+from porting.errors import some
+from porting.findings import Check
+from porting.forward import Trace
+from porting.modeling.meta_model import MetaModel
+from porting.plan import Plan, Planner
+from porting.tensors import LazyTensor, dtype_name, same_but_for_rounding, walk
+
+Tensors = Mapping[str, LazyTensor]
+
+
+@dataclass(frozen=True)
+class Precedent:
+    """What the report of a folder says, for a check without its source."""
+
+    padded_vocabulary: int = 0
+    perplexity: float = 0
+
+
+class Passes:
+    def __init__(
+        self,
+        model: MetaModel,
+        on_disk: Tensors,
+        planner: Planner,
+        plan: Plan,
+        evaluator: Evaluator,
+        precedent: Precedent | None = None,
+    ) -> None:
+        """`model` and `on_disk` are the folder's. With a `precedent` there is no source, and `plan` is the folder's."""
+        self.model = model
+        self.on_disk = on_disk
+        self.planner = planner
+        self.plan = plan
+        self.evaluator = evaluator
+        self.subject = evaluator.subject(plan)
+        self.has_source = precedent is None
+        self.precedent = precedent or Precedent(self.subject.padded_vocabulary)
+        self.written = model.as_loaded(on_disk)
+        self.exact = exact_weights(plan, model) if self.has_source else self.written
+        self.unrounded = without_rounding(self.written, self.exact)
+        self.as_written = self._run(self.written)
+        self.in_float32 = self._run(self.written | self.unrounded) if self.unrounded else self.as_written
+        self.reached: set[LazyTensor] = set()
+        """The tensors on the disk that a pass compared."""
+        self.compared_by_value = False
+        self.logits_were_compared = False
+
+    def _run(self, weights: Tensors) -> Run:
+        own_model = MetaModel(copy.deepcopy(self.model.module))
+        return model_run(self.evaluator.machine, "Running the result", own_model, weights, self.plan)
+
+    @property
+    def source(self) -> SourceSide | None:
+        return self.subject.source if self.has_source else None
+
+    @cached_property
+    def is_plain_copy(self) -> bool:
+        """With no map and no overlay, equal tensors under an equal config are all that a second pass could show."""
+        source = self.source
+        if not (source and source.model) or self.plan.checkpoint.changes:
+            return False
+        theirs, ours = source.model.module.config.to_dict(), self.model.module.config.to_dict()
+        return source.model.name == self.model.name and same_computation(theirs, ours, self.plan.config)
+
+    @property
+    def main_run(self) -> Run:
+        return self.as_written if self.is_plain_copy else self.in_float32
+
+    @cached_property
+    def probe(self) -> Probe | None:
+        """None where the class needs inputs that we cannot make. Any other failure to run is the model's."""
+        probe = self.subject.probe
+        if probe is None:
+            return None
+        try:
+            self.main_run(probe.batch, tries_idle_weights=bool(self.source) and not self.is_plain_copy)
+        except Exception:
+            if self.subject.prober.is_unfit(probe):
+                return None
+            raise
+        return probe
+
+    def _differing(self, theirs: Tensors, same: Same, unreached: set[LazyTensor] | None = None) -> list[str]:
+        machine = self.evaluator.machine
+        compared = self.on_disk.values() if unreached is None else unreached
+        advance = machine.progress("Comparing values", sum(tensor.nbytes for tensor in compared))
+        return differing(self.written, theirs, same, machine.pool, advance, unreached)
+
+    @cached_property
+    def differing_from_source(self) -> list[str]:
+        assert self.source
+        return self._differing(self.source.run.weights, is_rounding)
+
+    def _complete(self, verdict: Verdict, theirs: Tensors | None, same: Same, whose: str) -> Check:
+        """Compare by value what the passes did not reach."""
+        stored = set(self.on_disk.values())
+        reached = stored & set(walk(verdict.reached))
+        if theirs is not None and verdict.check.status == "passed":
+            if names := self._differing(theirs, same, stored - reached):
+                verdict.fail(f"{some(names, 3)}, which the probe does not reach, differs from {whose}")
+            self.compared_by_value = True
+        self.reached |= reached
+        self.logits_were_compared |= verdict.check.status == "passed"
+        return verdict.check
+
+    def logits(self) -> Check:
+        source, probe = self.source, self.probe
+        if not self.has_source:
+            return Check("logits", "skipped", "not checked against a source; give --source")
+        if source and self.is_plain_copy and not self.differing_from_source:
+            return self._equal_copy(source, probe)
+        if source and probe:
+            verdict = _against_source("logits", self.in_float32, self.subject, source, probe)
+            self._compare_expectations(verdict, source.run(probe.batch))
+            if self.is_plain_copy:
+                verdict.fail(f"{some(self.differing_from_source, 3)} differs from the source's")
+            theirs = source.run.weights if source.model else self.exact
+            return self._complete(verdict, theirs, is_rounding, "the source's")
+        reason = "no probe fits this kind of model" if source else "the map has no reference"
+        skipped = Check("logits", "skipped", f"not checked against the source: {reason}; give --reference")
+        if names := self._differing(self.exact, is_rounding):
+            return Check("logits", "failed", f"{some(names, 3)} differs from what the plan makes of the source")
+        self.compared_by_value = True
+        return skipped
+
+    def _equal_copy(self, source: SourceSide, probe: Probe | None) -> Check:
+        self.compared_by_value = True
+        but = ", but for rounding" if self.unrounded else ""
+        equal = f"the config and every value equal the source's{but}"
+        if probe is None:
+            return Check("logits", "skipped", f"no probe fits this kind of model, but {equal}")
+        trace = self.as_written(probe.batch)
+        if trace.logits.isnan().any():
+            return Check("logits", "failed", f"the model gives NaN, although {equal}")
+        self.logits_were_compared = True
+        measures = measure(trace.logits[..., :1], trace.logits[..., :1])[0] | {"limit": 0.0}
+        return Check("logits", "passed", f"identical: the model runs, and {equal}", measures, blind_to=source.blind_to)
+
+    def _compare_expectations(self, verdict: Verdict, trace: Trace) -> None:
+        for key, expected in trace.expected_config.items():
+            actual = _config_value(self.model.module.config, key)
+            if actual != expected:
+                verdict.fail(f"{key} is {actual}, where the source has {expected}")
+
+    def base_logits(self) -> list[Check]:
+        """An overlay in transformers' names lies on the result of a map or of another overlay, checked here."""
+        checks = []
+        for base in self.plan.bases:
+            subject = self.evaluator.subject(base)
+            if (base.checkpoint.dialect or base.checkpoint.changes) and subject.source and subject.probe:
+                checks.append(
+                    _against_source("base logits", subject.unwritten, subject, subject.source, subject.probe).check
+                )
+        return checks
+
+    @property
+    def rounding_runs(self) -> tuple[Run, Run]:
+        """The one that has the whole probe, and the one that needs only its beginning."""
+        if self.is_plain_copy and self.source:
+            return self.as_written, self.source.run
+        return self.in_float32, self.as_written
+
+    def rounding(self) -> Check | None:
+        if not (self.unrounded and (probe := self.probe)):
+            return None
+        whole_run, short_run = self.rounding_runs
+        short = short_run(probe.beginning).logits
+        whole = whole_run(probe.batch).logits
+        measures, _ = measure(short, whole if probe.beginning is probe.batch else whole[:, : short.shape[1]])
+        del measures["limit"]
+        types = some(sorted({dtype_name(self.written[name].dtype) for name in self.unrounded}))
+        detail = f"storing {types} moves the logits by {measures['max_error']:.1e} (mean KL {measures['mean_kl']:.1e})"
+        return Check("rounding", "passed" if measures["max_error"] < HUGE else "failed", detail, measures)
+
+    def _stages_of_rounding(self) -> list[Run]:
+        """A reference may have been made before or after a rounding, so any of those stages may agree with it."""
+        reference = self.evaluator.reference
+        merged = {name: p.exact.cast(p.overlay_dtype) for name, p in self.plan.tensors.items() if p.overlay_dtype}
+        rounded_elsewhere: list[Tensors] = [self.model.as_loaded(merged)]
+        if isinstance(reference, OtherModel):
+            rounded_elsewhere.insert(0, reference.run.weights)
+        runs = list(dict.fromkeys([self.in_float32, self.as_written]))
+        exact = self.in_float32.weights
+        for theirs in rounded_elsewhere:
+            narrower = {name: exact[name].cast(theirs[name].dtype) for name in without_rounding(theirs, exact)}
+            if any(tensor.dtype != self.written[name].dtype for name, tensor in narrower.items()):
+                runs.append(self._run({**exact, **narrower}))
+        return runs
+
+    def reference(self) -> Check | None:
+        reference = self.evaluator.reference
+        if reference is None:
+            return None
+        is_model = isinstance(reference, OtherModel)
+        batch = self.probe.batch if is_model and self.probe else None
+        verdicts = []
+        for run in self._stages_of_rounding():
+            verdicts.append(reference.judge(run, batch, self.precedent.padded_vocabulary))
+            if verdicts[-1].check.status == "passed":
+                break
+        best = min(verdicts, key=lambda v: (v.check.status != "passed", v.check.measures.get("max_error", 0)))
+        theirs = _cut_to_fit(reference.run.weights, self.written) if isinstance(reference, OtherModel) else None
+        return self._complete(best, theirs, _same_after_any_rounding, "the reference model's")
+
+    @cached_property
+    def base_for_text(self) -> Subject | None:
+        if not (self.has_source and self.planner.inputs.overlays.change_weights):
+            return None
+        if self.plan.bases:
+            return self.evaluator.subject(self.plan.bases[0])
+        draft = self.planner.draft_without_overlays(self.plan)
+        return None if draft.problems else self.evaluator.subject(draft.provisional())
+
+    def text(self) -> Check:
+        evaluator, probe = self.evaluator, self.subject.text_probe
+        if probe is None or self.probe is None:
+            return Check("text", "skipped", "it needs a causal language model and a tokenizer that fits")
+        score = TextScore(
+            probe,
+            loss=probe.loss(self.main_run(probe.batch).logits),
+            base_loss=self.base_for_text.loss() if self.base_for_text else None,
+            parameters=self.subject.parameters,
+            is_users_text=bool(evaluator.text),
+            is_only_guard=not self.logits_were_compared and not (self.source or evaluator.reference),
+            recorded_perplexity=self.precedent.perplexity,
+        )
+        return score.check(evaluator.options.allow_untrained)
+
+    def coverage(self) -> Check | None:
+        if not (self.reached or self.compared_by_value):
+            return None
+        total, by_passes = len(self.on_disk), len(self.reached)
+        by_value = total - by_passes if self.compared_by_value else 0
+        detail = (
+            f"{by_passes + by_value} of {total} tensors were compared: {by_passes} by running them, {by_value} by value"
+        )
+        return Check("coverage", "passed", detail, {"tensors": total, "run": by_passes, "by_value": by_value})
+
+
+def _against_source(name: str, ours: Run, subject: Subject, source: SourceSide, probe: Probe) -> Verdict:
+    verdict = Comparison(name, source.about, subject.padded_vocabulary).of_runs(ours, source.run, probe.batch)
+    verdict.check.blind_to = source.blind_to
+    return verdict
+
+
+def _config_value(config: Any, key: str) -> Any:
+    return getattr(config, key, getattr(config.get_text_config(), key, None))
+
+
+def _same_after_any_rounding(theirs: Any, ours: Any) -> bool:
+    """Either side may have been merged in float32 and rounded by another tool."""
+    if same_but_for_rounding(theirs, ours):
+        return True
+    narrow, wide = sorted((theirs, ours), key=lambda block: block.itemsize)
+    return is_rounding(wide, narrow)
+
+
+def _cut_to_fit(theirs: Tensors, ours: Tensors) -> Tensors:
+    """The logits were judged for their width already, so a vocabulary is compared on the rows that both have."""
+    fitted = dict(theirs)
+    for name, tensor in ours.items():
+        other = theirs.get(name)
+        if other is not None and other.ndim == tensor.ndim == 2 and other.shape[0] > tensor.shape[0]:
+            fitted[name] = other.narrow(0, 0, tensor.shape[0])
+    return fitted
