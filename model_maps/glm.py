@@ -78,6 +78,7 @@ def self_attention(module: Weights, x: Tensor, positions: Tensor, params: Params
 def forward(model: Weights, batch: Batch, params: Params) -> Tensor:
     body = model.at("transformer")
     eps = params.setting("rms_norm_eps", "layernorm_epsilon", absent=1e-5)
+    model.expect(rms_norm_eps=eps)
     x = model.note("embedding", body.lookup(batch["input_ids"], "embedding.word_embeddings"))
     for layer in body.layers("encoder.layers"):
         normed = rms_norm(x, layer.tensor("input_layernorm"), eps)

@@ -124,6 +124,13 @@ def tower_layer(layer: Weights, x: Tensor, config: Params) -> Tensor:
 
 def patch_features(tower: Weights, tile: Tensor, params: Params) -> Tensor:
     config = params.part("vision_config", params["vision_config"])
+    tower.expect(
+        **{
+            f"vision_config.{key}": config.setting(key)
+            for key in ("image_size", "layer_norm_eps")
+            if config.setting(key)
+        }
+    )
     kernel = tower.tensor("embeddings.patch_embedding")
     patches = torch.nn.functional.conv2d(tile, kernel, stride=kernel.shape[-1]).flatten(1).T
     x = torch.cat([tower.tensor("embeddings.class_embedding")[None], patches])
@@ -171,6 +178,7 @@ def decoded(model: Weights, x: Tensor, positions: Tensor, config: Params) -> Ten
     eps = config.setting("rms_norm_eps", absent=1e-6)
     head_size = config.setting("head_dim") or x.shape[-1] // config.setting("num_attention_heads")
     rope = rope_for(config, positions, head_size, config.get("rope_theta", 1e4), config.get("rope_scaling"))
+    model.expect(rms_norm_eps=eps)
     is_mistral = config.get("model_type") == "llava_mistral"
     window = window_for(model, config, config.recorded.get("sliding_window", 4096) if is_mistral else None)
     for layer in model.layers("model.layers"):
@@ -185,6 +193,8 @@ def decoded(model: Weights, x: Tensor, positions: Tensor, config: Params) -> Ten
 
 
 def forward(model: Weights, batch: Batch, params: Params) -> Tensor:
+    if IMAGE in params.vocabulary:
+        model.expect(image_token_index=params.given.get("image_token_index", params.vocabulary[IMAGE]))
     is_image = batch["image_mask"]
     x = model.lookup(batch["input_ids"].masked_fill(is_image, 0), "model.embed_tokens")
     x[is_image] = image_embeddings(model.at("model"), batch, params)

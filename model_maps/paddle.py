@@ -149,6 +149,7 @@ class Decoder:
 
     def logits(self, model: Weights, body: Weights, ids: Tensor) -> Tensor:
         eps = self.params.setting("rms_norm_eps", absent=1e-6)
+        model.expect(rms_norm_eps=eps)
         window = window_for(model, self.params)
         is_whole = body.lazy("embed_tokens").shape[0] == self.params.setting("vocab_size")
         x = body.lookup(ids, "embed_tokens") if is_whole else body.lookup_in_rows(ids, "embed_tokens")

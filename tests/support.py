@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import porting
 
@@ -365,3 +365,18 @@ def plan_of(checkpoint):
 
 def in_blocks(fused, block):
     return fused.view(2, -1, block, fused.shape[1]).transpose(0, 1).reshape(fused.shape)
+
+
+def megatron_shard(name, whole, rank):
+    """Of two tensor-parallel ranks."""
+    if whole.ndim == 1 or "router" in name:
+        return whole
+    if "fc1" in name:
+        return torch.cat([half.chunk(2)[rank] for half in whole.chunk(2)])
+    return whole.chunk(2, 1 if "linear_proj" in name or "fc2" in name else 0)[rank].clone()
+
+
+def rewrite(folder, change):
+    """Change the tensors of a transformers folder of one file."""
+    tensors = {name: change(name, tensor).clone().contiguous() for name, tensor in weights(folder).items()}
+    save_file(tensors, Path(folder, "model.safetensors"), {"format": "pt"})

@@ -1,6 +1,8 @@
 """Every rule and config entry of every built-in map is broken in turn. The default run must catch what matters."""
 
 import itertools
+import json
+import pickle
 import shutil
 from collections import Counter
 from dataclasses import replace
@@ -11,13 +13,16 @@ from support import (
     ALL_CASES,
     CASES,
     Case,
+    edit_torch,
     load,
+    megatron_shard,
     plan_of,
     read_json,
     same_weights,
     weights,
     write_codegeex_mindspore,
     write_mindformers_core,
+    write_mindspore,
 )
 
 import porting
@@ -33,39 +38,112 @@ def bundled(*beginnings):
     return [Case(CASES / name) for name in ALL_CASES if name.startswith(beginnings)]
 
 
-def sources_of(name, scratch):
-    """Those with the most ranks come first, so that a rule is broken where its join matters."""
-    cases = SOURCES[name](scratch)
-    return sorted(cases, key=lambda case: -len(plan_of(case).checkpoint.raw.ranks))
+def rearranged(name, scratch, write, *flags):
+    """A bundled case's model and logits, in a layout that no case has."""
+    original, folder = Case(CASES / name), scratch / f"{name}-{write.__name__}"
+    folder.mkdir()
+    shutil.copy(original.reference, folder)
+    write(original, folder)
+    (folder / "case.json").write_text(json.dumps(original.record | {"args": ["source", *flags]}))
+    return Case(folder)
+
+
+def write_unfused_ernie(original, folder):
+    (folder / "source").mkdir()
+    shutil.copy(original.file("config.json"), folder / "source")
+    for number, rank in enumerate(plan_of(original).checkpoint.raw.ranks):
+        arrays = {}
+        for name, tensor in rank.tensors.items():
+            parts = ("gate_proj", "up_proj") if "up_gate_proj" in name else ("",)
+            for part, values in zip(parts, tensor.read().float().chunk(len(parts), -1)):
+                arrays[name.replace("up_gate_proj", part)] = values.contiguous().numpy()
+        (folder / f"source/model_state.tp{number:02d}.pdparams").write_bytes(pickle.dumps(arrays, protocol=4))
+
+
+def write_stacked_w(original, folder):
+    (folder / "source").mkdir()
+    shutil.copy(original.file("*.yaml"), folder / "source")
+    tensors = plan_of(original).checkpoint.tensors
+    write_mindspore(folder / "source/model.ckpt", {name.replace("w_qkv", "w"): t.read() for name, t in tensors.items()})
+
+
+def write_experts_on_two_tensor_ranks(original, folder):
+    states = []
+    edit_torch(shutil.copy(original.file("model_optim_rng.pt"), folder / "first.pt"), states.append)
+    common = {key: states[0][key] for key in ("args", "checkpoint_version", "iteration")}
+    vars(common["args"]).update(
+        tensor_model_parallel_size=2, expert_tensor_parallel_size=2, expert_model_parallel_size=1
+    )
+    for rank in range(2):
+        shards = {
+            name: megatron_shard(name, t.read(), rank) for name, t in plan_of(original).checkpoint.tensors.items()
+        }
+        (folder / f"source/mp_rank_{rank:02d}").mkdir(parents=True)
+        torch.save(common | {"model": shards}, folder / f"source/mp_rank_{rank:02d}/model_optim_rng.pt")
+
+
+def write_recorded_heads(original, folder):
+    shutil.copytree(original.source, folder / "source")
+    edit_torch(
+        folder / "source/mp_rank_00_model_states.pt", lambda saved: saved.update(args={"num_attention_heads": 6})
+    )
 
 
 SOURCES = {
     "meta": lambda scratch: bundled("meta"),
-    "megatron": lambda scratch: bundled("megatron", "quiet-megatron"),
-    "mindformers": lambda scratch: bundled("mindspore"),
-    "mindformers-mcore": lambda scratch: [],
+    "megatron": lambda scratch: [
+        *bundled("megatron", "quiet-megatron"),
+        rearranged("megatron-mixtral-ep2", scratch, write_experts_on_two_tensor_ranks),
+    ],
+    "mindformers": lambda scratch: [
+        *bundled("mindspore"),
+        rearranged("mindspore-llama-concat-stacked-fp16", scratch, write_stacked_w, "--set", "mindformers_version=1.3.2"),
+    ],
+    "mindformers-mcore": lambda scratch: [rearranged("megatron-qwen3-tied", scratch, write_mindformers_core)],
     "paddlenlp": lambda scratch: bundled("paddle-llama", "paddle-qwen"),
-    "ernie": lambda scratch: bundled("paddle-ernie"),
+    "ernie": lambda scratch: [*bundled("paddle-ernie"), rearranged("paddle-ernie-moe-tp2-mtp", scratch, write_unfused_ernie)],
     "chatglm": lambda scratch: bundled("codegeex2"),
-    "codegeex": lambda scratch: bundled("codegeex-"),
-    "codegeex-mindspore": lambda scratch: [],
+    "codegeex": lambda scratch: [rearranged("codegeex-tp2", scratch, write_recorded_heads), *bundled("codegeex-fused")],
+    "codegeex-mindspore": lambda scratch: [
+        rearranged("codegeex-tp2", scratch, write_codegeex_mindspore, "--set", "num_attention_heads=6")
+    ],
     "llava": lambda scratch: bundled("llava"),
-}
+}  # fmt: skip
+SHARES_RULES_WITH = {"mindformers-mcore": "megatron", "paddlenlp": "ernie", "ernie": "paddlenlp"}
+"""A rule that two maps have may be reached under either."""
 
 
-def test_every_map_is_broken_here():
-    assert set(SOURCES) == {dialect.name for dialect in maps.installed()}
+def sources_of(name, scratch):
+    """Those with the most ranks come first, so that a rule is broken where its join matters."""
+    return sorted(SOURCES[name](scratch), key=lambda case: -len(plan_of(case).checkpoint.raw.ranks))
 
 
 def rules_used(plan):
-    """By the rule's place in the map: the shapes of the tensors that it takes."""
-    dialect, facts = plan.checkpoint.dialect, plan.checkpoint.facts({k: v for k, v in plan.facts.items()})
-    used = {}
-    for name, tensor in plan.checkpoint.tensors.items():
-        rule, _ = dialect.rule_for(without_wrappers(name), facts)
-        if not isinstance(rule, Drop):
-            used.setdefault(next(at for at, other in enumerate(dialect.rules) if other is rule), set()).add(tensor.shape)
+    """By the rule's place in the map: the shapes of the tensors that it takes, in the join or after it."""
+    checkpoint, used = plan.checkpoint, {}
+    places = {id(rule): at for at, rule in enumerate(checkpoint.dialect.rules)}
+    for tensors in (checkpoint.tensors, checkpoint.shards[0]):
+        facts = replace(checkpoint, tensors=tensors).facts(plan.facts)
+        for name in tensors:
+            rule, _ = checkpoint.dialect.rule_for(without_wrappers(name), facts)
+            if not isinstance(rule, Drop):
+                used.setdefault(places[id(rule)], set()).add(checkpoint.tensors[name].shape)
     return used
+
+
+def test_every_rule_and_entry_of_every_map_is_reached(tmp_path):
+    assert set(SOURCES) == {dialect.name for dialect in maps.installed()}
+    rules, keys = {}, {}
+    for name in SOURCES:
+        plans = [plan_of(case) for case in SOURCES[name](tmp_path)]
+        rules[name] = {maps.chosen(name).rules[at].source for plan in plans for at in rules_used(plan)}
+        keys[name] = {key for plan in plans for key in plan.facts}
+    for dialect in maps.installed():
+        reached = rules[dialect.name] | rules.get(SHARES_RULES_WITH.get(dialect.name), set())
+        assert [rule.source for rule in dialect.rules if rule.target and rule.source not in reached] == []
+        assert (
+            dialect.config.keys() - keys[dialect.name] - keys.get(SHARES_RULES_WITH.get(dialect.name), set()) == set()
+        )
 
 
 def other_cuts(cut):
@@ -85,6 +163,7 @@ def other_layouts(layout, parts):
     if parts == 2:
         yield from ((*turned, way) for way in (Alternating(), Fused((1, 1)), Fused((1, 1), groups=2)))
     if parts == 3:
+
         def qkv(facts):
             kv_heads = facts["num_key_value_heads" if "num_key_value_heads" in facts.table else "num_attention_heads"]
             return facts["num_attention_heads"], kv_heads, kv_heads
@@ -100,9 +179,14 @@ def broken_rules(rules, at, used, has_ranks):
         yield "target", {at: replace(rule, target=order)}
     twins = [other for other in used if other != at and used[other] == used[at]]
     for other in twins:
-        if len(several(rules[other].target)) == len(targets) and ("{e}" in str(rule.target)) == ("{e}" in str(rules[other].target)):
+        if len(several(rules[other].target)) == len(targets) and ("{e}" in str(rule.target)) == (
+            "{e}" in str(rules[other].target)
+        ):
             try:
-                yield "target", {at: replace(rule, target=rules[other].target), other: replace(rules[other], target=rule.target)}
+                yield (
+                    "target",
+                    {at: replace(rule, target=rules[other].target), other: replace(rules[other], target=rule.target)},
+                )
             except porting.BadInput:
                 continue  # one of the two has a number that the other lacks
     yield "target", {at: replace(rule, target=tuple(f"{target}_" for target in targets))}
@@ -125,7 +209,9 @@ def other_values(value):
     if isinstance(value, list):
         return [value[1:], [0], [item[::-1] if isinstance(item, list) else item + 1 for item in value]]
     if isinstance(value, dict):
-        changed = [value | {key: other} for key in value if key != "model_type" for other in other_values(value[key])[:1]]
+        changed = [
+            value | {key: other} for key in value if key != "model_type" for other in other_values(value[key])[:1]
+        ]
         return [None, *changed]
     return [4, {"rope_type": "linear", "factor": 2.0}]
 
@@ -150,20 +236,26 @@ class Judge:
         return "harmless" if self.is_same_model() else "MISSED"
 
     def is_same_model(self):
-        if not same_weights(weights(self.right), weights(self.broken)):
-            return False
-        if read_json(self.right / "config.json") == read_json(self.broken / "config.json"):
+        """Some changes cancel, such as a constant on all of a router's rows. So it is judged by what it computes."""
+        same_config = read_json(self.right / "config.json") == read_json(self.broken / "config.json")
+        if same_config and same_weights(weights(self.right), weights(self.broken)):
             return True
         right, broken = load(self.right), load(self.broken)
+        if right.config.get_text_config().vocab_size > broken.config.get_text_config().vocab_size:
+            return False
         context = min(model.config.get_text_config().max_position_embeddings for model in (right, broken))
-        ids = torch.arange(3, 3 + min(context, 300))[None] * 7 % 90
+        tokens = torch.randperm(right.config.get_text_config().vocab_size, generator=torch.Generator().manual_seed(0))
+        limit = self.report.check("logits").measures["limit"]
         with torch.no_grad():
-            error = (right(input_ids=ids).logits - broken(input_ids=ids).logits).abs().max()
-        return error <= self.report.check("logits").measures["limit"] and self.case.error(self.broken) <= 2 * self.case.error(self.right) + 1e-4
+            for ids in tokens.split(context):
+                expected = right(input_ids=ids[None]).logits
+                if (broken(input_ids=ids[None]).logits[..., : expected.shape[-1]] - expected).abs().max() > limit:
+                    return False
+        return self.case.error(self.broken) <= self.case.error(self.right) + limit
 
 
 @pytest.mark.parametrize("name", SOURCES)
-def test_every_break_that_changes_the_model_is_caught(monkeypatch, record_property, tmp_path, name):
+def test_every_break_that_changes_the_model_is_caught(monkeypatch, tmp_path, name):
     dialect = maps.chosen(name)
     rules, config = list(dialect.rules), dict(dialect.config)
     monkeypatch.setattr(dialect, "known", "*")  # or a setting that is no longer read would stop the run
@@ -181,7 +273,6 @@ def test_every_break_that_changes_the_model_is_caught(monkeypatch, record_proper
 
     for case in sources_of(name, tmp_path):
         plan = plan_of(case)
-        monkeypatch.setattr(dialect, "recognises", lambda facts, fits=dialect.recognises: fits(facts))
         used, judge = rules_used(plan), Judge(case, tmp_path)
         for at in used.keys() - done_rules:
             for kind, changes in broken_rules(rules, at, used, len(plan.checkpoint.raw.ranks) > 1):
@@ -193,7 +284,6 @@ def test_every_break_that_changes_the_model_is_caught(monkeypatch, record_proper
                 done_keys.add((key, type(value)))
                 for other in other_values(value):
                     attempt("config", (key, other), judge, config=config | {key: other})
-    print(name, dict(outcomes))
-    print("UNUSED", [rule.source for at, rule in enumerate(rules) if at not in done_rules and not isinstance(rule, Drop)], config.keys() - {key for key, _ in done_keys})
-    for m in missed: print("MISS", m)
+    print(f"Breaks of {name}: {dict(outcomes)}")
     assert missed == []
+    assert {"target", "layout", "config"} <= {kind for kind, outcome in outcomes if outcome == "caught by a check"}

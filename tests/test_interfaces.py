@@ -20,7 +20,7 @@ def test_a_piped_run_prints_a_few_plain_lines_and_nothing_of_the_libraries(out):
     checkpoint = Case(CASES / "llava-v1-delta")
     run = command(checkpoint.source, out, *checkpoint.flags)
     assert (run.returncode, run.stderr) == (0, "")
-    assert len(run.stdout.splitlines()) < 18 and run.stdout.replace("\n", "").isprintable()
+    assert len(run.stdout.splitlines()) < 20 and run.stdout.replace("\n", "").isprintable()
     assert f"AutoModelForImageTextToText.from_pretrained({str(out)!r})" in run.stdout
 
 

@@ -111,7 +111,7 @@ def test_codegeex_encodes_runs_of_spaces_as_its_own_code_does(tmp_path, out, giv
         gpt_j.save_pretrained(source)
     for name in ("vocab.json", "merges.txt") if given == "vocab and merges" else ():
         shutil.copy(downloaded("openai-community/gpt2") / name, source)
-    ours = converted(source, chosen("codegeex").tokens(None), out)
+    ours = converted(source, chosen("codegeex").tokens, out)
     code = theirs = "def f():\n    if x:\n" + " " * 23 + "return  1 \n"
     for spaces in range(10, 1, -1):
         theirs = theirs.replace(" " * spaces, f"<|extratoken_{8 + spaces}|>")
@@ -204,3 +204,17 @@ def test_qwens_bare_vocabulary_gets_its_pattern_and_its_tokens(tmp_path, out, na
     assert (ours.eos_token, ours.chat_template) == (
         ("<|endoftext|>", None) if tokenizer is None else ("<|im_end|>", "T")
     )
+
+
+@pytest.mark.parametrize("legacy", [False, True])
+@pytest.mark.parametrize("with_tokenizer_json", [False, True])
+def test_a_llama_tokenizers_legacy_setting_is_kept(case, tmp_path, out, legacy, with_tokenizer_json):
+    source = case("delta-vicuna-v0-pad").source
+    settings = {"tokenizer_class": "LlamaTokenizer", "legacy": legacy, "add_bos_token": True}
+    (source / "tokenizer_config.json").write_text(json.dumps(settings))
+    if with_tokenizer_json:
+        porting.port(source, tmp_path / "first")
+        shutil.copy(tmp_path / "first/tokenizer.json", source)
+    assert porting.port(source, out).check("tokenizer").status == "passed"
+    tokens = transformers.AutoTokenizer.from_pretrained(out).tokenize("the</s>the")
+    assert tokens[0].startswith("▁") and tokens[tokens.index("</s>") + 1].startswith("▁") == legacy

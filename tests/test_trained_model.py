@@ -1,6 +1,7 @@
 """SmolLM2-135M: the faults, the noise and the evidence of a real, trained model."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -143,3 +144,30 @@ def test_a_dataset_file_supplies_the_text(tmp_path):
     (tmp_path / "my [text].txt").write_text("﻿One, two, three, four, five.\r\n" * 30)
     check = porting.verify(downloaded(BASE), dataset=tmp_path / "my [text].txt").check("text")
     assert "256 tokens" in check.detail and check.measures["perplexity"] < 3
+
+
+MAP_WITHOUT_A_REFERENCE = """
+from porting.rules import Dialect, RopePairs, Rule, Transposed
+Q = "model.layers.{{n}}.self_attn.q_proj"
+K = Q.replace("q_proj", "k_proj")
+MAP = Dialect("mine", Rule(Q, Q, layout={}), Rule(K, K, layout={}), Rule("model.{{rest}}", "model.{{rest}}"), architecture="LlamaForCausalLM", facts={{"head_dim": 64}})
+"""
+
+
+@pytest.mark.parametrize("layout", ["Transposed()", "RopePairs()", "()"])
+def test_the_text_is_judged_strictly_where_it_is_the_only_guard(tmp_path, out, layout):
+    (tmp_path / "map.py").write_text(MAP_WITHOUT_A_REFERENCE.format(layout, layout.replace("Transposed", "")))
+    if layout == "()":
+        assert not porting.port(downloaded(BASE), out, map=tmp_path / "map.py").logits_were_compared
+        return
+    with pytest.raises(porting.CheckFailed, match="the text is the only guard"):
+        porting.port(downloaded(BASE), out, map=tmp_path / "map.py")
+
+
+def test_a_folder_alone_must_do_far_better_than_chance(tmp_path):
+    state = {
+        name: t.T.contiguous() if re.search(r"[0-3].self_attn.q_proj", name) else t
+        for name, t in weights(downloaded(BASE)).items()
+    }
+    with pytest.raises(porting.CheckFailed, match="the text is the only guard"):
+        porting.verify(saved(tmp_path / "model", state))

@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 import transformers
-from support import CASES, ROOT, Case, downloaded, load, logits_of, same_weights, tiny, weights
+from support import CASES, ROOT, Case, downloaded, load, logits_of, megatron_shard, same_weights, tiny, weights
 
 import porting
 from porting import maps
@@ -95,13 +95,10 @@ def test_the_manuals_map_with_ranks_gives_the_frameworks_logits(tmp_path, out):
     )
     (tmp_path / "source").mkdir()
     for rank in range(2):
-        shards = {}
-        for name, tensor in weights(tmp_path / "joined").items():
-            if "fc1" in name:
-                tensor = torch.cat([half.chunk(2)[rank] for half in tensor.chunk(2)])
-            elif tensor.ndim == 2:
-                tensor = tensor.chunk(2, 1 if "proj" in name or "fc2" in name else 0)[rank]
-            shards[name.replace("decoder.", "")] = tensor.clone()
+        shards = {
+            name.replace("decoder.", ""): megatron_shard(name, t, rank)
+            for name, t in weights(tmp_path / "joined").items()
+        }
         torch.save({"model": shards, "args": {key: args[key] for key in keys}}, tmp_path / f"source/rank_{rank}.pt")
     assert "rank by rank" in porting.port(tmp_path / "source", out, map=example).check("logits").detail
     assert checkpoint.error(out) < 1e-4

@@ -20,15 +20,17 @@ TOKENS = Tokens(
 )
 
 
+def projections_in(layer: str) -> tuple[str, ...]:
+    return tuple(f"{layer}self_attn.{part}_proj" for part in "qkv")
+
+
 def torch_block(source: str, to: str) -> list[Rule]:
-    q, k, v = (f"{to}self_attn.{part}_proj" for part in "qkv")
+    q, k, v = projections_in(to)
     return [
         Rule(source + "input_layernorm", to + "input_layernorm"),
         Rule(source + "attention.query", q, ROWS),
         Rule(source + "attention.key", k, ROWS),
         Rule(source + "attention.value", v, ROWS),
-        Rule(source + "attention.query_key_value", (q, k, v), Cut(0, parts=(1, 1, 1)), Fused((1, 1, 1))),
-        Rule(source + "attention.key_value", (k, v), Cut(0, parts=(1, 1)), Fused((1, 1))),
         Rule(source + "attention.dense", to + "self_attn.o_proj", COLUMNS),
         Rule(source + "post_attention_layernorm", to + "post_attention_layernorm"),
         Rule(source + "mlp.dense_h_to_4h", to + "mlp.up_proj", ROWS),
@@ -85,7 +87,9 @@ def config(words: str, positions: str, layer: str) -> dict[str, Any]:
 def norm(module: Weights, x: Tensor, name: str, mindspore_name: str, params: Params) -> Tensor:
     gain = module.tensor(name, f"{mindspore_name}.gamma")
     bias = module.tensor(f"{name}.bias", f"{mindspore_name}.beta")
-    return layer_norm(x, gain, bias, params.setting("layer_norm_eps", "layernorm_epsilon", absent=1e-5))
+    eps = params.setting("layer_norm_eps", "layernorm_epsilon", absent=1e-5)
+    module.expect(layer_norm_eps=eps)
+    return layer_norm(x, gain, bias, eps)
 
 
 def projections(rank: Weights, x: Tensor, queries: Tensor) -> list[Tensor]:
@@ -101,7 +105,7 @@ def block(layer: Weights, x: Tensor, params: Params, top_queries: Tensor | None 
     turned = layer.has("output.mapping")  # MindSpore's own layers store [in, out]
     module = layer.at("attention")
     normed = norm(layer, x, "input_layernorm", "layernorm1", params)
-    own_heads = params.given["num_attention_heads"] // len(module.ranks)
+    own_heads = params.setting("num_attention_heads") // len(module.ranks)
     mixed = []
     for rank in module.ranks:
         parts = projections(rank, normed, normed if top_queries is None else top_queries)
@@ -153,8 +157,15 @@ CODEGEEX = Dialect(
     Rule("embedding.position_embeddings", "model.embed_positions"),
     Rule("topQueryEmbedding.top_query_embeddings", "model.embed_top_queries", ROWS),
     torch_block("transformer.layers.{n}.", LAYER),
+    Rule(
+        "transformer.layers.{n}.attention.query_key_value",
+        projections_in(LAYER),
+        Cut(0, parts=(1, 1, 1)),
+        Fused((1, 1, 1)),
+    ),
     Rule("transformer.final_layernorm", "model.norm"),
     torch_block("transformer.topQueryLayer.", TOP),
+    Rule("transformer.topQueryLayer.attention.key_value", projections_in(TOP)[1:], Cut(0, parts=(1, 1)), Fused((1, 1))),
     about="CodeGeeX-13B in its torch layout, fused or not",
     known_by=[RankFiles("CodeGeeX", "mp_rank_{:02d}_model_states.pt", holds="topQueryEmbedding.{rest}")],
     rank_count=lambda facts: facts.shape("transformer.final_layernorm")[0] // facts.shape("{rest}.attention.query")[0],

@@ -133,6 +133,7 @@ class Gpt:
 
     def logits(self, model: Weights, ids: Tensor) -> Tensor:
         window = window_for(model, self.args)
+        model.expect(rms_norm_eps=self.eps)
         x = model.note("embedding", self.embedded(model, ids))
         stack = model.at(*STACK)
         for layer in stack.layers("layers"):
@@ -143,7 +144,7 @@ class Gpt:
             x = x + layer.note("mlp", self.mixture(mlp, normed) if mlp.has("router") else self.mlp(mlp, normed))
         logits = model.column_parallel(self.norm(stack, x, "final_layernorm", "final_norm"), *HEAD)
         recorded = 0 if self.args.get("tokenizer_type") == "NullTokenizer" else self.args.get("vocab_size", 0)
-        known_tokens = max(recorded, self.args.tokens)
+        known_tokens = max(recorded, max(self.args.vocabulary.values(), default=-1) + 1)
         model.expect_vocabulary(self.args.given.get("vocab_size") or known_tokens or logits.shape[-1])
         return logits
 

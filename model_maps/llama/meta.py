@@ -143,6 +143,7 @@ def decoded(model: Weights, x: Tensor, positions: Tensor, params: Params) -> Ten
     head_size = params.setting("head_dim") or x.shape[-1] // params.setting("num_attention_heads", "n_heads")
     rope = rope_of(params, positions, head_size)
     window = window_for(model, params, recorded_window(params))
+    model.expect(rms_norm_eps=eps)
     model.note("embedding", x)
     for layer in model.layers("layers"):
         normed = rms_norm(x, layer.tensor("attention_norm"), eps)

@@ -138,6 +138,7 @@ def feed_forward(module: Weights, x: Tensor, params: Params) -> Tensor:
 def forward(model: Weights, batch: Batch, params: Params) -> Tensor:
     table = "model.tok_embeddings.embedding_weight"
     eps = params.setting("rms_norm_eps", absent=1e-5)
+    model.expect(rms_norm_eps=eps)
     window = window_for(model, params)
     x = model.note("embedding", model.lookup(batch["input_ids"], table))
     for layer in model.layers("model.layers"):

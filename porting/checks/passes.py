@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from porting.checks.evaluator import Evaluator, Subject
 from porting.checks.parity import HUGE, Comparison, Verdict, measure
-from porting.checks.probe import Probe
+from porting.checks.probe import SAMPLE, Probe
 from porting.checks.references import OtherModel
 from porting.checks.rounding import is_rounding, without_rounding
 from porting.checks.runs import Run, SourceSide, exact_weights, model_run
 from porting.checks.same_config import same_computation
-from porting.checks.text import TextScore
+from porting.checks.text import FLUENT_PARAMETERS, FLUENT_PERPLEXITY, LOOSE_PERPLEXITY, WORSE_THAN_RECORDED, TextScore
 from porting.checks.values import Same, differing
 from porting.errors import some
 from porting.findings import Check
@@ -62,7 +63,6 @@ class Passes:
         self.reached: set[LazyTensor] = set()
         """The tensors on the disk that a pass compared."""
         self.compared_by_value = False
-        self.logits_were_compared = False
 
     def _run(self, weights: Tensors) -> Run:
         own_model = MetaModel(copy.deepcopy(self.model.module))
@@ -119,7 +119,6 @@ class Passes:
                 verdict.fail(f"{some(names, 3)}, which the probe does not reach, differs from {whose}")
             self.compared_by_value = True
         self.reached |= reached
-        self.logits_were_compared |= verdict.check.status == "passed"
         return verdict.check
 
     def logits(self) -> Check:
@@ -151,7 +150,6 @@ class Passes:
         trace = self.as_written(probe.batch)
         if trace.logits.isnan().any():
             return Check("logits", "failed", f"the model gives NaN, although {equal}")
-        self.logits_were_compared = True
         measures = measure(trace.logits[..., :1], trace.logits[..., :1])[0] | {"limit": 0.0}
         return Check("logits", "passed", f"identical: the model runs, and {equal}", measures, blind_to=source.blind_to)
 
@@ -230,20 +228,31 @@ class Passes:
         draft = self.planner.draft_without_overlays(self.plan)
         return None if draft.problems else self.evaluator.subject(draft.provisional())
 
+    @property
+    def needs_fluency(self) -> bool:
+        """A large model went through a map that nothing else checks. It then has to predict the whole sample well."""
+        is_unchecked = self.has_source and not (self.source or self.evaluator.reference)
+        return is_unchecked and not self.evaluator.text and self.subject.parameters >= FLUENT_PARAMETERS
+
+    @property
+    def perplexity_limit(self) -> float:
+        if self.source or self.evaluator.reference:
+            return math.inf
+        if self.needs_fluency:
+            return FLUENT_PERPLEXITY
+        return max(LOOSE_PERPLEXITY, WORSE_THAN_RECORDED * self.precedent.perplexity)
+
     def text(self) -> Check:
-        evaluator, probe = self.evaluator, self.subject.text_probe
+        subject, base = self.subject, self.base_for_text
+        if self.needs_fluency:
+            subject = replace(subject, text=SAMPLE)
+            base = base and replace(base, text=SAMPLE)
+        probe = subject.text_probe
         if probe is None or self.probe is None:
             return Check("text", "skipped", "it needs a causal language model and a tokenizer that fits")
-        score = TextScore(
-            probe,
-            loss=probe.loss(self.main_run(probe.batch).logits),
-            base_loss=self.base_for_text.loss() if self.base_for_text else None,
-            parameters=self.subject.parameters,
-            is_users_text=bool(evaluator.text),
-            is_only_guard=not self.logits_were_compared and not (self.source or evaluator.reference),
-            recorded_perplexity=self.precedent.perplexity,
-        )
-        return score.check(evaluator.options.allow_untrained)
+        loss = probe.loss(self.main_run(probe.batch).logits)
+        score = TextScore(probe, loss, base.loss() if base else None, subject.parameters, self.perplexity_limit)
+        return score.check(self.evaluator.options.allow_untrained)
 
     def coverage(self) -> Check | None:
         if not (self.reached or self.compared_by_value):
@@ -263,6 +272,10 @@ def _against_source(name: str, ours: Run, subject: Subject, source: SourceSide, 
 
 
 def _config_value(config: Any, key: str) -> Any:
+    """A key may lead into a part, as `vision_config.image_size` does. The text config needs no mention."""
+    part, _, inner_key = key.rpartition(".")
+    if part:
+        return getattr(getattr(config, part, None), inner_key, None)
     return getattr(config, key, getattr(config.get_text_config(), key, None))
 
 

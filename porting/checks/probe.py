@@ -20,7 +20,10 @@ from porting.modeling.streamed import attach, inputs_of, run_model
 from porting.tensors import Constant, LazyTensor
 from porting.tokenizer import OutputTokenizer
 
+# Its repetitions are easy only for a model whose positions are right, which tells RoPE orders apart in a few tokens.
 SAMPLE = (
+    "On Monday the shop opens at nine. On Tuesday the shop opens at nine. On Wednesday the shop opens at ten, and on "
+    "Thursday the shop is closed. "
     "The small town lies on the bank of a wide river, about two hours from the capital. In the summer, many people "
     "come to visit the old church and to walk along the water. In the winter the streets are quiet, and most of the "
     "shops close early in the afternoon. The nearest railway station is in the next town, five miles to the north."

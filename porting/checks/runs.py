@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from porting.checkpoint import Change, Level, without_wrappers
+from porting.checkpoint import Change, without_wrappers
 from porting.errors import BadInput, cause_of
 from porting.forward import Batch, ForwardPass, Products, Trace
 from porting.modeling.config import build_config
@@ -180,8 +180,7 @@ def params_of(plan: Plan, dialect: Dialect) -> Params:
     return Params(
         recorded=checkpoint.settings.own(dialect) or {},
         given={key: fact.value for key, fact in (answers | checkpoint.stated()).items()},
-        tokens=max(tokenizer.vocabulary.values()) + 1 if tokenizer else 0,
-        config=checkpoint.settings[Level.CONFIG_FILE],
+        vocabulary=tokenizer.vocabulary if tokenizer else {},
     )
 
 

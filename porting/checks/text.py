@@ -8,8 +8,9 @@ from porting.findings import Check
 
 TRAINED_PARAMETERS = 10_000_000
 FLUENT_PARAMETERS = 100_000_000
-FLUENT_PERPLEXITY = 80
-SMALL_PERPLEXITY = 300
+FLUENT_PERPLEXITY = 30
+"""On the whole sample, right models of that size have 10 to 13, and a wrong RoPE order gives 38 or more."""
+LOOSE_PERPLEXITY = 300
 WORSE_THAN_BASE = 4
 WORSE_THAN_RECORDED = 1.5
 LARGEST_PERPLEXITY = 1e9
@@ -27,17 +28,8 @@ class TextScore:
     loss: float
     base_loss: float | None
     parameters: int
-    is_users_text: bool
-    is_only_guard: bool
-    """No logits were compared."""
-    recorded_perplexity: float = 0
-    """What the folder's report says, from a run in which logits were compared."""
-
-    @property
-    def strict_limit(self) -> float:
-        is_fluent = self.parameters >= FLUENT_PARAMETERS and not self.is_users_text
-        usual = FLUENT_PERPLEXITY if is_fluent else SMALL_PERPLEXITY
-        return max(usual, WORSE_THAN_RECORDED * self.recorded_perplexity)
+    limit: float = math.inf
+    """For the perplexity, where no logits were compared."""
 
     def fault(self) -> str | None:
         perplexity = _perplexity(self.loss)
@@ -48,9 +40,9 @@ class TextScore:
             return None
         if not self.loss < self.probe.chance:
             return "It is untrained, a delta without its base, wrongly configured, or has another model's tokenizer."
-        if self.is_only_guard and perplexity > self.strict_limit:
+        if perplexity > self.limit:
             return (
-                f"No logits were compared, so the text is the only guard, and its limit is {self.strict_limit:,.0f}. "
+                f"No logits were compared, so the text is the only guard, and its limit is {self.limit:,.0f}. "
                 "A wrong layout or RoPE order looks like this; --reference would tell."
             )
         return None

@@ -150,7 +150,7 @@ def _table_values(dialect: Dialect, facts: Facts) -> tuple[dict[str, Any], list[
 
 def _without_default_tokens(values: Mapping[str, Any]) -> dict[str, Any]:
     """A class's default token ids belong to some other model."""
-    if "text_config" in values:
+    if values.get("text_config"):
         return {**values, "text_config": _without_default_tokens(values["text_config"])}
     return {**dict.fromkeys(TOKEN_KEYS), **values}
 

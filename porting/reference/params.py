@@ -15,10 +15,8 @@ class Params:
     """The source's settings, under its own keys."""
     given: Mapping[str, Any]
     """What the user gave, under transformers' keys, and the answers to the map's choices."""
-    tokens: int = 0
-    """The size of the tokenizer, if there is one."""
-    config: Mapping[str, Any] = field(default_factory=dict)
-    """A config.json that lies with the source."""
+    vocabulary: Mapping[str, int] = field(default_factory=dict)
+    """The tokenizer's, if there is one."""
 
     def __getitem__(self, key: str) -> Any:
         return self.recorded[key]

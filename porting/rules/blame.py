@@ -24,7 +24,10 @@ def map_code(task: str, values_used: Callable[[], str] = str) -> Iterator[None]:
     except OF_THE_DATA_OR_THE_MACHINE:
         raise
     except MapMistake as error:
-        raise MapError(f"{place_of(error, outside=CORE_AND_TORCH)}: {error} Correct the map.") from error
+        place = place_of(error, outside=CORE_AND_TORCH)
+        if place.startswith(CORE_AND_TORCH):  # a layout of ours asked, so no line of the map is under way
+            place = f"While the map {task}"
+        raise MapError(f"{place}: {error} Correct the map.") from error
     except Exception as error:
         place = place_of(error, outside=CORE_AND_TORCH)
         failure = f"{place}: {type(error).__name__}: {cause_of(error)}, while the map {task}"

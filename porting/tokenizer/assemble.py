@@ -40,7 +40,9 @@ class OutputTokenizer:
 
 
 def probes(special: str | None) -> list[str]:
-    return [*TEXTS, *([f"The end.{special}", special * 2] if special else [])]
+    if special is None:
+        return list(TEXTS)
+    return [*TEXTS, f"The end.{special}", special + special, f"{special}Once more"]
 
 
 def end_of_turn_tokens(template: Any, vocabulary: Mapping[str, int]) -> list[str]:
@@ -90,18 +92,27 @@ def _as_source(
     """The source's encoder on the text between special tokens, as the source's own code does it."""
     if ends is None and not tokens.renamed:
         return original.encode
-    # sentencepiece finds its own user-defined pieces, which the converter lists as added tokens.
-    by_itself = original.encoder == "sentencepiece"
-    tokens_by_id = backend.get_added_tokens_decoder().items()
-    added = {token.content: n for n, token in tokens_by_id if token.special or n in original.added or not by_itself}
-    splitter = re.compile(
-        "(" + "|".join(map(re.escape, sorted(added, key=len, reverse=True))) + ")" if added else "($^)"
-    )
     before, after = ends or ([], [])
+    if original.named is not None and not tokens.renamed:  # it knows its special tokens
+        return lambda text: [*before, *original.encode(text), *after]
+    added = {}
+    for number, token in backend.get_added_tokens_decoder().items():
+        # sentencepiece finds its own user-defined pieces, which the converter lists as added tokens.
+        if token.special or number in original.added or original.encoder != "sentencepiece":
+            added[token.content] = number
+    longest_first = sorted(added, key=len, reverse=True)
+    splitter = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
     def encode(text: str) -> list[int]:
-        pieces = filter(None, splitter.split(text))
-        return [*before, *(n for p in pieces for n in ([added[p]] if p in added else original.encode(p))), *after]
+        ids = list(before)
+        for place, piece in enumerate(filter(None, splitter.split(text))):
+            if piece in added:
+                ids.append(added[piece])
+            elif place and original.encode_after_special:
+                ids += original.encode_after_special(piece)
+            else:
+                ids += original.encode(piece)
+        return ids + after
 
     return encode
 

@@ -34,6 +34,8 @@ TEKKEN_NAMED = """
 OWN_FILES = rf"{COMPANIONS}|.+\.model|normalizer\.json|entity_vocab\.json|emoji\.json"
 """What slow tokenizers and other runtimes read beside tokenizer.json."""
 TIKTOKEN_LINE = re.compile(rb"[A-Za-z0-9+/=]+ \d+\r?\n")
+WITHOUT_DUMMY_PREFIX = b"\x1a\x02\x18\x00"
+"""normalizer_spec { add_dummy_prefix: false }. protobuf merges a field that is appended into the earlier one."""
 ROLE_SETTINGS = tuple(f"{role}_token" for role in ROLES)
 
 
@@ -46,6 +48,8 @@ class SourceTokenizer:
     backend: Any = None
     encode: Callable[[str], list[int]] = lambda text: []
     """By the source's own library."""
+    encode_after_special: Callable[[str], list[int]] | None = None
+    """For text that follows a special token, if that is encoded otherwise than a text's beginning."""
     encoder: str = ""
     ends: tuple[list[str], list[str]] | None = None
     """The tokens before and after every text, where `backend` and `encode` do not add them."""
@@ -176,6 +180,10 @@ def _read_sentencepiece(original: SourceTokenizer, content: bytes) -> None:
     model, settings = sentencepiece.SentencePieceProcessor(model_proto=content), original.settings
     original.backend = library.convert_sentencepiece(content, settings.get("legacy", True))
     original.encode, original.encoder = model.encode, "sentencepiece"
+    if settings.get("legacy") is False:  # a space is then put only before the whole text, and only if it has none
+        unprefixed = sentencepiece.SentencePieceProcessor(model_proto=content + WITHOUT_DUMMY_PREFIX)
+        original.encode = lambda text: unprefixed.encode(text) if text.startswith(" ") else model.encode(text)
+        original.encode_after_special = unprefixed.encode
     ids = {"bos": model.bos_id(), "eos": model.eos_id(), "unk": model.unk_id(), "pad": model.pad_id()}
     settings |= {
         f"{role}_token": model.id_to_piece(n) for role, n in ids.items() if n >= 0 and f"{role}_token" not in settings
