@@ -95,7 +95,7 @@ def gemma_3_with_a_tower():
 @pytest.mark.parametrize("is_small", [True, False])
 def test_a_tower_of_zeros_fails_whether_or_not_an_image_is_shown(monkeypatch, tmp_path, out, against, is_small):
     if not is_small:
-        monkeypatch.setattr("porting.checks.evaluator.MOST_PARAMETERS_FOR_MEDIA", 0)
+        monkeypatch.setattr("porting.checks.probe.SMALL_PARAMETERS", 0)
     gemma_3_with_a_tower().save_pretrained(tmp_path / "source")
     porting.port(tmp_path / "source", out)
     porting.verify(out, **{against: tmp_path / "source"})

@@ -8,7 +8,8 @@ from safetensors.torch import load_file
 from support import ALL_CASES, CASES, ROOT, Case, plan_of
 
 from porting import maps
-from porting.checks.runs import Machine, source_side
+from porting.checks.machine import Machine
+from porting.checks.runs import source_side
 from porting.options import Options
 
 FAMILIES = ("meta", "megatron", "mindspore", "paddle", "codegeex", "llava-15")

@@ -5,14 +5,18 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import islice, product
 from typing import Any
 
 from porting.checks.evaluator import Evaluator, Subject
+from porting.checks.probe import SAMPLE, TELLING_TOKENS
 from porting.errors import BadInput
 from porting.plan import Draft, Plan, Planner
+from porting.plan.steps import Steps
 from porting.rules.provenance import Basis, Fact
 
+STAGE = "Trying the candidates"
+TRIALS_AT_ONCE = 4
 NOISE = 1e-9
 """A floor for the divergence, which keeps noise from choosing between candidates that are both right."""
 LARGEST_FREQUENCY_TABLE = 4096
@@ -32,8 +36,6 @@ class Evidence:
 class Trial:
     answers: dict[str, Any]
     score: float
-    subject: Subject | None
-    """Kept only while it is the best."""
 
 
 def settle(planner: Planner, evaluator: Evaluator | None) -> Plan:
@@ -63,23 +65,36 @@ def _evidence(evaluator: Evaluator, provisional: Plan) -> Evidence | None:
     if evaluator.reference:
         evaluator.require_reference_fits(provisional)
         return Evidence("the reference", divergence, bar=math.log10(0.01), margin=1)
-    probe = evaluator.subject(provisional).text_probe
+    probe = _on_trial(provisional, evaluator).text_probe
     return Evidence("the text", loss, bar=probe.chance, margin=math.log(1.5)) if probe else None
 
 
 def _trials(planner: Planner, draft: Draft, evaluator: Evaluator, evidence: Evidence) -> list[Trial]:
-    """The best comes first."""
-    trials: list[Trial] = []
-    for combination in product(*(choice.candidates for choice in draft.open_choices.values())):
-        answers = dict(zip(draft.open_choices, combination))
-        candidate = planner.draft({key: Fact(answer, Basis.TESTED) for key, answer in answers.items()})
-        if candidate.problems:
-            continue
-        subject = Subject(candidate.provisional(), evaluator.machine, evaluator.text)
-        trials.append(Trial(answers, evidence.score(subject), subject))
-        trials.sort(key=lambda trial: trial.score)
-        trials[1:] = [replace(trial, subject=None) for trial in trials[1:]]
-    return trials
+    """The best comes first. A few candidates at a time run side by side, and so share one reading of the source."""
+    trials = []
+    combinations = product(*(choice.candidates for choice in draft.open_choices.values()))
+    while batch := list(islice(combinations, TRIALS_AT_ONCE)):
+        subjects = {}
+        for combination in batch:
+            answers = {key: Fact(answer, Basis.TESTED) for key, answer in zip(draft.open_choices, combination)}
+            candidate = planner.draft(answers)
+            if not candidate.problems:
+                subjects[combination] = _on_trial(candidate.provisional(), evaluator)
+        if not evaluator.reference:
+            evaluator.machine.run_together(
+                [subject.loss for subject in subjects.values()], Steps.of(draft.provisional()), STAGE
+            )
+        trials += [
+            Trial(dict(zip(draft.open_choices, answers)), evidence.score(subject))
+            for answers, subject in subjects.items()
+        ]
+    return sorted(trials, key=lambda trial: trial.score)
+
+
+def _on_trial(plan: Plan, evaluator: Evaluator) -> Subject:
+    if evaluator.text:
+        return Subject(plan, evaluator.machine, evaluator.text)
+    return Subject(plan, evaluator.machine, SAMPLE, TELLING_TOKENS)
 
 
 def _is_clear(key: str, trials: list[Trial], evidence: Evidence) -> bool:
@@ -106,11 +121,7 @@ def _choose(planner: Planner, draft: Draft, evaluator: Evaluator | None) -> Plan
         if evidence:
             hint = f"No candidate is a clear winner against {evidence.name}."
         raise BadInput(*final.questions(list(final.open_choices)), hint)
-    plan = replace(final, facts={**final.facts, **settled}, notes=(*final.notes, *notes)).finished()
-    answers = {key: fact.value for key, fact in settled.items()}
-    if evaluator and trials and trials[0].subject and trials[0].answers == answers:
-        evaluator.adopt(plan, trials[0].subject)
-    return plan
+    return replace(final, facts={**final.facts, **settled}, notes=(*final.notes, *notes)).finished()
 
 
 def _refuse_bare_delta(planner: Planner) -> None:

@@ -4,21 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from porting.checks.dataset import dataset_text
-from porting.checks.probe import Probe, Prober
+from porting.checks.machine import Machine
+from porting.checks.probe import DATASET_TOKENS, SAMPLE, Probe, Prober
 from porting.checks.references import OtherModel, RecordedLogits
-from porting.checks.runs import Machine, Run, SourceSide, model_of, plan_run, source_side
+from porting.checks.runs import Run, SourceSide, model_of, plan_run, source_side
 from porting.errors import BadInput
 from porting.inputs import Inputs, open_inputs
 from porting.options import Options
 from porting.plan import Plan, Planner
+from porting.processes import ProcessGroup
 from porting.rules.layouts import PADDED_VOCABULARY
-
-MOST_PARAMETERS_FOR_MEDIA = 300_000_000
-"""An image costs a larger model minutes, so it is shown one only where a map has moved the tower's tensors."""
 
 
 def _reference(inputs: Inputs, machine: Machine) -> RecordedLogits | OtherModel | None:
@@ -45,6 +44,12 @@ class Subject:
     plan: Plan
     machine: Machine
     text: str | None
+    """To score it on, in place of the probe."""
+    most_tokens: int = DATASET_TOKENS
+
+    @cached_property
+    def on_whole_sample(self) -> Subject:
+        return replace(self, text=SAMPLE)
 
     @cached_property
     def prober(self) -> Prober:
@@ -52,13 +57,12 @@ class Subject:
 
     @cached_property
     def probe(self) -> Probe | None:
-        is_mapped = self.plan.checkpoint.dialect is not None
-        return self.prober.best(wants_media=is_mapped or self.parameters <= MOST_PARAMETERS_FOR_MEDIA)
+        return self.prober.best(needs_media=self.plan.checkpoint.dialect is not None)
 
     @cached_property
     def text_probe(self) -> Probe | None:
         """Of the user's text or ours. None if the model cannot be scored on text."""
-        probe = self.prober.of_text(self.text) if self.text else self.probe
+        probe = self.prober.of_text(self.text, self.most_tokens) if self.text else self.probe
         return probe if probe and probe.scored_tokens else None
 
     @cached_property
@@ -79,13 +83,9 @@ class Subject:
         return fact.value if fact and self.plan.checkpoint.dialect else 0
 
     def loss(self) -> float | None:
-        """Before anything is written. The source's pass on the probe serves the logits check too."""
+        """Of the plan as it is, unrounded and unwritten."""
         probe = self.text_probe
-        if probe is None:
-            return None
-        if self.source and probe is self.probe:
-            return probe.loss(self.source.run(probe.batch, tries_idle_weights=True).logits)
-        return probe.loss(self.unwritten(probe.batch).logits)
+        return probe.loss(self.unwritten(probe.batch).logits) if probe else None
 
 
 @dataclass
@@ -98,10 +98,10 @@ class Evaluator:
 
     @classmethod
     @contextmanager
-    def open(cls, inputs: Inputs) -> Iterator[Evaluator]:
+    def open(cls, inputs: Inputs, processes: ProcessGroup | None = None) -> Iterator[Evaluator]:
         """Reads --reference and --dataset at once, so that a mistake in them shows before the long work."""
         options = inputs.options
-        with Machine.open(options, inputs.threads) as machine:
+        with Machine.open(options, inputs.threads, processes) as machine:
             text = dataset_text(options.dataset) if options.dataset else None
             yield cls(options, machine, _reference(inputs, machine), text)
 
@@ -113,7 +113,3 @@ class Evaluator:
     def require_reference_fits(self, plan: Plan) -> None:
         if isinstance(self.reference, RecordedLogits):
             self.reference.require_taken_by(plan.architecture.name, self.subject(plan).prober.takes)
-
-    def adopt(self, plan: Plan, winner: Subject) -> None:
-        """The plan was finished from the candidate that won, whose source has been run already."""
-        self.subject(plan).source = winner.source

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from porting.checks.evaluator import Evaluator
+from porting.checks.machine import Task
 from porting.checks.passes import Passes, Precedent
+from porting.checks.runs import model_of
+from porting.checks.same_config import same_computation
 from porting.checks.stand_in import on_this_machine
 from porting.checks.tokenizer import check_tokenizer
 from porting.errors import MapError, PortError, cause_of, place_of, some
@@ -21,31 +26,90 @@ from porting.rules.provenance import Basis
 from porting.sources.base import Request
 from porting.sources.plain import read_weights
 from porting.storage import Folder
+from porting.tensors import LazyTensor, Stored
 
 NOT_THE_MODELS_FAULT = (PortError, OSError, MemoryError)
 
 
-def check_folder(
-    folder: Folder,
-    planner: Planner,
-    plan: Plan,
-    evaluator: Evaluator,
-    found: Plan | None = None,
-    precedent: Precedent | None = None,
-) -> list[Check]:
-    """`found` describes a folder that we did not just write. With a `precedent` it has no source, and is the `plan`."""
-    evaluator.options.tell("Loading the result")
-    with on_this_machine(folder, found) as path:
-        module, load_check = _load(path, plan, found)
-        if module is None:
-            return [load_check]
-        stops = plan.facts.get("eos_token_id")
-        stops_are_given = stops is not None and stops.basis in (Basis.SET_OPTION, Basis.CONFIG_OPTION)
-        tokenizer_check = check_tokenizer(path, plan.files.tokenizer, module, stops_are_given)
+class FolderCheck:
+    def __init__(
+        self,
+        planner: Planner,
+        plan: Plan,
+        evaluator: Evaluator,
+        found: Plan | None = None,
+        precedent: Precedent | None = None,
+    ) -> None:
+        """`found` describes a folder that we did not write. With a `precedent` it has no source, and is the `plan`."""
+        self._planner = planner
+        self._plan = plan
+        self._evaluator = evaluator
+        self._found = found
+        self._precedent = precedent
+        self._early: Passes | None = None
+
+    def _passes(self, model: MetaModel, on_disk: Mapping[str, LazyTensor]) -> Passes:
+        return Passes(model, on_disk, self._planner, self._plan, self._evaluator, self._precedent)
+
+    def early_tasks(self, on_disk: Mapping[str, LazyTensor]) -> list[Task]:
+        """Passes for a folder that cannot be loaded yet. They count only if it then loads as was foreseen here."""
+        config = self._found.source_config if self._found else json.loads(json.dumps(self._plan.config))
+        try:
+            self._early = self._passes(model_of(self._found or self._plan, config), on_disk)
+            return self._early.tasks()
+        except NOT_THE_MODELS_FAULT:
+            raise
+        except Exception:  # the check that meets it again reports it
+            return []
+
+    def _was_foreseen(self, early: Passes, module: Any, on_disk: Mapping[str, LazyTensor]) -> bool:
+        is_same_model = same_computation(
+            early.model.module.config.to_dict(), module.config.to_dict(), self._plan.config
+        )
+        return is_same_model and _places(early.on_disk) == _places(on_disk)
+
+    def loaded(self, folder: Folder) -> LoadedFolder:
+        """The checks that need no weights. The early passes may still be under way."""
+        plan = self._plan
+        with on_this_machine(folder, self._found) as path:
+            module, load_check = _load(path, plan, self._found)
+            if module is None:
+                return LoadedFolder(load_check)
+            stops = plan.facts.get("eos_token_id")
+            stops_are_given = stops is not None and stops.basis in (Basis.SET_OPTION, Basis.CONFIG_OPTION)
+            tokenizer_check = check_tokenizer(path, plan.files.tokenizer, module, stops_are_given)
+        on_disk = tensors_in(folder)
+        if self._early and self._was_foreseen(self._early, module, on_disk):
+            return LoadedFolder(load_check, self._early, tokenizer_check)
+        return LoadedFolder(load_check, self._passes(MetaModel(module), on_disk), tokenizer_check)
+
+
+@dataclass(frozen=True)
+class LoadedFolder:
+    load_check: Check
+    passes: Passes | None = None
+    tokenizer_check: Check | None = None
+
+    def checks(self) -> list[Check]:
+        if not (self.passes and self.tokenizer_check):
+            return [self.load_check]
+        return [self.load_check, *_run_all(self.passes), self.tokenizer_check]
+
+
+def tensors_in(folder: Folder) -> Mapping[str, LazyTensor]:
     raw = read_weights(Request(folder, None, []))
     assert raw
-    passes = Passes(MetaModel(module), raw.ranks[0].tensors, planner, plan, evaluator, precedent)
-    return [load_check, *_run_all(passes), tokenizer_check]
+    return raw.ranks[0].tensors
+
+
+def _places(tensors: Mapping[str, LazyTensor]) -> dict[str, object]:
+    """Where each lies. A file's time differs while it is written."""
+    return {
+        name: (tensor.file.path, tensor.offset, tensor.shape, tensor.dtype)
+        if isinstance(tensor, Stored)
+        else tensor.digest
+        for name, tensor in tensors.items()
+    }
 
 
 def _load(path: Path, plan: Plan, found: Plan | None) -> tuple[Any, Check]:

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import copy
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any
 
 from porting.checks.evaluator import Evaluator, Subject
+from porting.checks.machine import Task
 from porting.checks.parity import HUGE, Comparison, Verdict, measure
-from porting.checks.probe import SAMPLE, Probe
-from porting.checks.references import OtherModel
+from porting.checks.probe import Probe
+from porting.checks.references import OtherModel, RecordedLogits
 from porting.checks.rounding import is_rounding, without_rounding
 from porting.checks.runs import Run, SourceSide, exact_weights, model_run
 from porting.checks.same_config import same_computation
@@ -21,7 +21,7 @@ from porting.checks.values import Same, differing
 from porting.errors import some
 from porting.findings import Check
 from porting.forward import Trace
-from porting.modeling.meta_model import MetaModel
+from porting.modeling.meta_model import Loaded, MetaModel
 from porting.plan import Plan, Planner
 from porting.tensors import LazyTensor, dtype_name, same_but_for_rounding, walk
 
@@ -57,16 +57,44 @@ class Passes:
         self.precedent = precedent or Precedent(self.subject.padded_vocabulary)
         self.written = model.as_loaded(on_disk)
         self.exact = exact_weights(plan, model) if self.has_source else self.written
-        self.unrounded = without_rounding(self.written, self.exact)
+        self.unrounded = without_rounding(self.written.tensors, self.exact.tensors)
         self.as_written = self._run(self.written)
-        self.in_float32 = self._run(self.written | self.unrounded) if self.unrounded else self.as_written
+        self.in_float32 = self._run(self.written.changed(self.unrounded)) if self.unrounded else self.as_written
         self.reached: set[LazyTensor] = set()
         """The tensors on the disk that a pass compared."""
         self.compared_by_value = False
+        self._differing_from_source: list[str] | None = None
 
-    def _run(self, weights: Tensors) -> Run:
-        own_model = MetaModel(copy.deepcopy(self.model.module))
-        return model_run(self.evaluator.machine, "Running the result", own_model, weights, self.plan)
+    def _run(self, weights: Loaded) -> Run:
+        return model_run(self.evaluator.machine, "Running the result", self.model, weights, self.plan)
+
+    def tasks(self) -> list[Task]:
+        """The passes that the checks will ask for. They can run side by side, and each keeps its result."""
+        source, probe, reference = self.source, self.subject.probe, self.evaluator.reference
+        compares_passes = bool(source) and not self.is_plain_copy
+        tasks: list[Task] = []
+        if self.has_source and not (compares_passes and probe):
+            tasks.append(self.differing_from_source)
+        if isinstance(reference, RecordedLogits):
+            tasks.append(partial(self.in_float32, reference.batch))
+        if probe is None:
+            return tasks
+        passes = {(self.main_run, probe): compares_passes}
+        if source and compares_passes:
+            passes[source.run, probe] = True
+        if isinstance(reference, OtherModel):
+            passes |= {(self.in_float32, probe): True, (reference.run, probe): True}
+        for base, base_source, base_probe in self._checked_bases():
+            passes |= {(base.unwritten, base_probe): True, (base_source.run, base_probe): True}
+        text_subject, text_base = self._text_subjects()
+        if text_subject.text_probe:
+            passes.setdefault((self.main_run, text_subject.text_probe), False)
+        if text_base and text_base.text_probe and text_subject.text_probe:
+            passes.setdefault((text_base.unwritten, text_base.text_probe), False)
+        tasks += [partial(run, used.batch, tries_idle_weights) for (run, used), tries_idle_weights in passes.items()]
+        if self.unrounded:
+            tasks.append(partial(self.rounding_runs[1], probe.beginning))
+        return tasks
 
     @property
     def source(self) -> SourceSide | None:
@@ -99,23 +127,25 @@ class Passes:
             raise
         return probe
 
-    def _differing(self, theirs: Tensors, same: Same, unreached: set[LazyTensor] | None = None) -> list[str]:
-        machine = self.evaluator.machine
-        compared = self.on_disk.values() if unreached is None else unreached
-        advance = machine.progress("Comparing values", sum(tensor.nbytes for tensor in compared))
-        return differing(self.written, theirs, same, machine.pool, advance, unreached)
-
-    @cached_property
     def differing_from_source(self) -> list[str]:
-        assert self.source
-        return self._differing(self.source.run.weights, is_rounding)
+        """By value. Under a map, that is what the plan makes of the source."""
+        if self._differing_from_source is None:
+            self._differing_from_source = differing(
+                self.written, self.source_values, is_rounding, self.evaluator.machine
+            )
+        return self._differing_from_source
+
+    @property
+    def source_values(self) -> Tensors:
+        source = self.source
+        return source.run.weights.tensors if source and source.model else self.exact.tensors
 
     def _complete(self, verdict: Verdict, theirs: Tensors | None, same: Same, whose: str) -> Check:
         """Compare by value what the passes did not reach."""
         stored = set(self.on_disk.values())
         reached = stored & set(walk(verdict.reached))
         if theirs is not None and verdict.check.status == "passed":
-            if names := self._differing(theirs, same, stored - reached):
+            if names := differing(self.written, theirs, same, self.evaluator.machine, stored - reached):
                 verdict.fail(f"{some(names, 3)}, which the probe does not reach, differs from {whose}")
             self.compared_by_value = True
         self.reached |= reached
@@ -125,18 +155,17 @@ class Passes:
         source, probe = self.source, self.probe
         if not self.has_source:
             return Check("logits", "skipped", "not checked against a source; give --source")
-        if source and self.is_plain_copy and not self.differing_from_source:
+        if source and self.is_plain_copy and not self.differing_from_source():
             return self._equal_copy(source, probe)
         if source and probe:
             verdict = _against_source("logits", self.in_float32, self.subject, source, probe)
             self._compare_expectations(verdict, source.run(probe.batch))
             if self.is_plain_copy:
-                verdict.fail(f"{some(self.differing_from_source, 3)} differs from the source's")
-            theirs = source.run.weights if source.model else self.exact
-            return self._complete(verdict, theirs, is_rounding, "the source's")
+                verdict.fail(f"{some(self.differing_from_source(), 3)} differs from the source's")
+            return self._complete(verdict, self.source_values, is_rounding, "the source's")
         reason = "no probe fits this kind of model" if source else "the map has no reference"
         skipped = Check("logits", "skipped", f"not checked against the source: {reason}; give --reference")
-        if names := self._differing(self.exact, is_rounding):
+        if names := self.differing_from_source():
             return Check("logits", "failed", f"{some(names, 3)} differs from what the plan makes of the source")
         self.compared_by_value = True
         return skipped
@@ -159,16 +188,18 @@ class Passes:
             if actual != expected:
                 verdict.fail(f"{key} is {actual}, where the source has {expected}")
 
-    def base_logits(self) -> list[Check]:
-        """An overlay in transformers' names lies on the result of a map or of another overlay, checked here."""
-        checks = []
+    def _checked_bases(self) -> Iterator[tuple[Subject, SourceSide, Probe]]:
+        """An overlay in transformers' names may lie on the result of a map, or of another overlay."""
         for base in self.plan.bases:
             subject = self.evaluator.subject(base)
             if (base.checkpoint.dialect or base.checkpoint.changes) and subject.source and subject.probe:
-                checks.append(
-                    _against_source("base logits", subject.unwritten, subject, subject.source, subject.probe).check
-                )
-        return checks
+                yield subject, subject.source, subject.probe
+
+    def base_logits(self) -> list[Check]:
+        return [
+            _against_source("base logits", base.unwritten, base, source, probe).check
+            for base, source, probe in self._checked_bases()
+        ]
 
     @property
     def rounding_runs(self) -> tuple[Run, Run]:
@@ -185,7 +216,7 @@ class Passes:
         whole = whole_run(probe.batch).logits
         measures, _ = measure(short, whole if probe.beginning is probe.batch else whole[:, : short.shape[1]])
         del measures["limit"]
-        types = some(sorted({dtype_name(self.written[name].dtype) for name in self.unrounded}))
+        types = some(sorted({dtype_name(self.written.tensors[name].dtype) for name in self.unrounded}))
         detail = f"storing {types} moves the logits by {measures['max_error']:.1e} (mean KL {measures['mean_kl']:.1e})"
         return Check("rounding", "passed" if measures["max_error"] < HUGE else "failed", detail, measures)
 
@@ -193,15 +224,15 @@ class Passes:
         """A reference may have been made before or after a rounding, so any of those stages may agree with it."""
         reference = self.evaluator.reference
         merged = {name: p.exact.cast(p.overlay_dtype) for name, p in self.plan.tensors.items() if p.overlay_dtype}
-        rounded_elsewhere: list[Tensors] = [self.model.as_loaded(merged)]
+        rounded_elsewhere: list[Tensors] = [self.model.as_loaded(merged).tensors]
         if isinstance(reference, OtherModel):
-            rounded_elsewhere.insert(0, reference.run.weights)
+            rounded_elsewhere.insert(0, reference.run.weights.tensors)
         runs = list(dict.fromkeys([self.in_float32, self.as_written]))
-        exact = self.in_float32.weights
+        exact = self.in_float32.weights.tensors
         for theirs in rounded_elsewhere:
             narrower = {name: exact[name].cast(theirs[name].dtype) for name in without_rounding(theirs, exact)}
-            if any(tensor.dtype != self.written[name].dtype for name, tensor in narrower.items()):
-                runs.append(self._run({**exact, **narrower}))
+            if any(tensor.dtype != self.written.tensors[name].dtype for name, tensor in narrower.items()):
+                runs.append(self._run(self.in_float32.weights.changed(narrower)))
         return runs
 
     def reference(self) -> Check | None:
@@ -216,7 +247,11 @@ class Passes:
             if verdicts[-1].check.status == "passed":
                 break
         best = min(verdicts, key=lambda v: (v.check.status != "passed", v.check.measures.get("max_error", 0)))
-        theirs = _cut_to_fit(reference.run.weights, self.written) if isinstance(reference, OtherModel) else None
+        theirs = (
+            _cut_to_fit(reference.run.weights.tensors, self.written.tensors)
+            if isinstance(reference, OtherModel)
+            else None
+        )
         return self._complete(best, theirs, _same_after_any_rounding, "the reference model's")
 
     @cached_property
@@ -242,17 +277,27 @@ class Passes:
             return FLUENT_PERPLEXITY
         return max(LOOSE_PERPLEXITY, WORSE_THAN_RECORDED * self.precedent.perplexity)
 
-    def text(self) -> Check:
+    def _text_subjects(self, whole_sample: bool = False) -> tuple[Subject, Subject | None]:
         subject, base = self.subject, self.base_for_text
-        if self.needs_fluency:
-            subject = replace(subject, text=SAMPLE)
-            base = base and replace(base, text=SAMPLE)
+        if whole_sample or self.needs_fluency:
+            return subject.on_whole_sample, base.on_whole_sample if base else None
+        return subject, base
+
+    def _text_score(self, whole_sample: bool = False) -> TextScore | None:
+        subject, base = self._text_subjects(whole_sample)
         probe = subject.text_probe
-        if probe is None or self.probe is None:
-            return Check("text", "skipped", "it needs a causal language model and a tokenizer that fits")
+        if probe is None:
+            return None
         loss = probe.loss(self.main_run(probe.batch).logits)
-        score = TextScore(probe, loss, base.loss() if base else None, subject.parameters, self.perplexity_limit)
-        return score.check(self.evaluator.options.allow_untrained)
+        return TextScore(probe, loss, base.loss() if base else None, subject.parameters, self.perplexity_limit)
+
+    def text(self) -> Check:
+        score, allow_untrained = self._text_score() if self.probe else None, self.evaluator.options.allow_untrained
+        if score and score.needs_more_text and not (allow_untrained or self.evaluator.text):
+            score = self._text_score(whole_sample=True)
+        if score is None:
+            return Check("text", "skipped", "it needs a causal language model and a tokenizer that fits")
+        return score.check(allow_untrained)
 
     def coverage(self) -> Check | None:
         if not (self.reached or self.compared_by_value):

@@ -28,8 +28,13 @@ SAMPLE = (
     "come to visit the old church and to walk along the water. In the winter the streets are quiet, and most of the "
     "shops close early in the afternoon. The nearest railway station is in the next town, five miles to the north."
 )
-PROBE_TOKENS = 40
-FAR_SHARE = 5
+SMALL_PARAMETERS = 200_000_000
+SMALL_MODELS_TOKENS = 64
+LARGE_MODELS_TOKENS = 16
+"""Every weight acts on every token, so more tokens show no more faults. A pass costs in steps of 16."""
+TELLING_TOKENS = 32
+"""Of text, to tell a right model from one that is slightly wrong."""
+FAR_SHARE = 4
 """One token in this many lies far from the others, where a wrong RoPE scale shows."""
 FEWEST_TOKENS = 8
 DATASET_TOKENS = 256
@@ -92,6 +97,7 @@ class Prober:
         self.vocabulary = getattr(text_config, "vocab_size", None) or 0
         context = getattr(text_config, "max_position_embeddings", None)
         self.context = context if isinstance(context, int) and context > 0 else 2048
+        self.is_small = sum(tensor.numel() for tensor in model.module.parameters()) <= SMALL_PARAMETERS
         self.is_causal = auto_class in CAUSAL and not self.config.is_encoder_decoder
 
     def _ids(self, text: str, most: int) -> tuple[list[int], bool]:
@@ -120,11 +126,13 @@ class Prober:
             batch["position_ids"] = self._positions(len(ids) - far, far)
         return batch
 
-    def of_text(self, text: str | None = None) -> Probe | None:
+    def of_text(self, text: str | None = None, most: int = DATASET_TOKENS) -> Probe | None:
         """Of the user's text, or of ours, which ends in tokens that lie far apart."""
         if "input_ids" not in self.takes or not self.vocabulary:
             return None
-        ids, is_text = self._ids(text or SAMPLE, DATASET_TOKENS if text else PROBE_TOKENS)
+        if text is None:
+            most = SMALL_MODELS_TOKENS if self.is_small else LARGE_MODELS_TOKENS
+        ids, is_text = self._ids(text or SAMPLE, most)
         if not self.is_causal and isinstance(end := getattr(self.config, "eos_token_id", None), int):
             ids = [*(number for number in ids[:-1] if number != end), min(end, self.vocabulary - 1)]  # heads pool there
         has_far_tokens = not text and self.is_causal and "position_ids" in self.takes
@@ -166,13 +174,14 @@ class Prober:
             elif "pixel_values" not in medium:
                 yield Probe({**text.batch, **medium})
 
-    def best(self, wants_media: bool) -> Probe | None:
+    def best(self, needs_media: bool) -> Probe | None:
         """None if nothing is known of what the model takes. A probe that it refuses is given too, to fail on."""
         text = self.of_text()
         takes_media = bool(self.takes & {"pixel_values", "input_values", "input_features"})
         if not takes_media:
             return text
-        if text and not wants_media and refusal_of(self.model, text.batch) is None:
+        # An image costs a large model minutes.
+        if text and not (needs_media or self.is_small) and refusal_of(self.model, text.batch) is None:
             return text
         first = None
         for probe in self._with_media(text):
@@ -192,7 +201,7 @@ class Prober:
         model_class: Any = type(self.model.module)
         try:
             default = Prober(MetaModel.build(model_class, model_class.config_class()), self.auto_class, None)
-            default_probe = default.best(wants_media=probe.has_media)
+            default_probe = default.best(needs_media=probe.has_media)
         except Exception:  # some classes have no usable default
             return False
         theirs = refusal_of(default.model, default_probe.batch) if default_probe else None

@@ -2,67 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Executor
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from porting.checkpoint import Change, without_wrappers
-from porting.errors import BadInput, cause_of
+from porting.checks.machine import Machine, reach
 from porting.forward import Batch, ForwardPass, Products, Trace
 from porting.modeling.config import build_config
-from porting.modeling.meta_model import MetaModel
+from porting.modeling.meta_model import Loaded, MetaModel
 from porting.modeling.streamed import run_model
-from porting.options import Options
 from porting.plan import Plan
 from porting.plan.renaming import without_prefix
 from porting.reference import Params, Weights
 from porting.reference.weights import RankTensors
 from porting.rules import Choice, Dialect
 from porting.rules.blame import map_code
-from porting.tensors import LazyTensor, worker_pool
 
 SOURCE_STAGE = "Running the source"
-
-
-@dataclass(frozen=True)
-class Machine:
-    """Where the passes run."""
-
-    device: torch.device
-    pool: Executor
-    options: Options
-
-    @classmethod
-    @contextmanager
-    def open(cls, options: Options, threads: int) -> Iterator[Machine]:
-        try:
-            device = torch.zeros(1, device=options.device).device
-            torch.zeros(1, device=device).cpu()
-        except (AssertionError, RuntimeError, ImportError) as error:
-            raise BadInput(f"--device {options.device} cannot be used ({cause_of(error)}). Use cpu.") from error
-        with (
-            worker_pool(threads) as pool,
-            torch.inference_mode(False),
-            torch.no_grad(),
-            torch.autocast("cpu", enabled=False),
-            torch.autocast(device.type, enabled=False),
-        ):
-            yield cls(device, pool, options)
-
-    def progress(self, stage: str, total: int) -> Callable[[LazyTensor], None]:
-        done = 0
-
-        def advance(tensor: LazyTensor) -> None:
-            nonlocal done
-            done += tensor.nbytes
-            self.options.tell(stage, min(done, total), total)
-
-        self.options.tell(stage, 0, total)
-        return advance
 
 
 class Run:
@@ -72,7 +31,7 @@ class Run:
         self,
         machine: Machine,
         stage: str,
-        weights: Mapping[str, LazyTensor],
+        weights: Loaded,
         compute: Callable[[Batch, ForwardPass], Trace],
         tied_rows: int | None,
     ) -> None:
@@ -93,9 +52,12 @@ class Run:
 
     def again(self, batch: Batch, tries_idle_weights: bool = False) -> Trace:
         machine = self._machine
-        advance = machine.progress(self._stage, sum(weight.nbytes for weight in set(self.weights.values())))
-        products = Products(machine.device, machine.pool, advance)
-        return self._compute(batch, ForwardPass(products, tries_idle_weights, self._tied_rows))
+        advance = machine.progress(self._stage, sum(weight.nbytes for weight in set(self.weights.tensors.values())))
+        products = Products(machine.device, machine.pool, machine.processes, advance)
+        return self._compute(batch, ForwardPass(products, tries_idle_weights, self._tied_rows, self._reach))
+
+    def _reach(self, name: str) -> None:
+        reach(self.weights.origins.get(name, [name]))
 
 
 def _same_batch(first: Batch, second: Batch) -> bool:
@@ -113,12 +75,14 @@ def tied_rows(plan: Plan) -> int | None:
     return text_config.get("vocab_size") if plan.ties else None
 
 
-def model_run(machine: Machine, stage: str, model: MetaModel, weights: Mapping[str, LazyTensor], plan: Plan) -> Run:
-    """`weights` have their names in memory."""
-    return Run(machine, stage, weights, lambda batch, one: run_model(model, weights, batch, one), tied_rows(plan))
+def model_run(machine: Machine, stage: str, model: MetaModel, weights: Loaded, plan: Plan) -> Run:
+    def compute(batch: Batch, forward_pass: ForwardPass) -> Trace:
+        return run_model(model.copy(), weights.tensors, batch, forward_pass)
+
+    return Run(machine, stage, weights, compute, tied_rows(plan))
 
 
-def exact_weights(plan: Plan, model: MetaModel) -> dict[str, LazyTensor]:
+def exact_weights(plan: Plan, model: MetaModel) -> Loaded:
     return model.as_loaded({name: planned.exact for name, planned in plan.tensors.items()})
 
 
@@ -202,4 +166,4 @@ def _reference_run(machine: Machine, plan: Plan, dialect: Dialect) -> Run:
         forward_pass.trace.logits = logits[None] if "input_ids" in one else logits
         return forward_pass.trace
 
-    return Run(machine, SOURCE_STAGE, plan.checkpoint.tensors, compute, tied_rows(plan))
+    return Run(machine, SOURCE_STAGE, Loaded(plan.checkpoint.tensors, origins={}), compute, tied_rows(plan))

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from porting.checks.probe import Probe
+from porting.checks.probe import TELLING_TOKENS, Probe
 from porting.findings import Check
 
 TRAINED_PARAMETERS = 10_000_000
@@ -12,6 +12,7 @@ FLUENT_PERPLEXITY = 30
 """On the whole sample, right models of that size have 10 to 13, and a wrong RoPE order gives 38 or more."""
 LOOSE_PERPLEXITY = 300
 WORSE_THAN_BASE = 4
+DOUBTFULLY_WORSE = 1.5
 WORSE_THAN_RECORDED = 1.5
 LARGEST_PERPLEXITY = 1e9
 
@@ -30,6 +31,14 @@ class TextScore:
     parameters: int
     limit: float = math.inf
     """For the perplexity, where no logits were compared."""
+
+    @property
+    def needs_more_text(self) -> bool:
+        """A large model is scored on a few tokens, which can clear it but cannot condemn it."""
+        if self.probe.scored_tokens >= TELLING_TOKENS or self.parameters <= TRAINED_PARAMETERS:
+            return False
+        is_worse = self.base_loss is not None and self.loss > self.base_loss + math.log(DOUBTFULLY_WORSE)
+        return is_worse or self.fault() is not None
 
     def fault(self) -> str | None:
         perplexity = _perplexity(self.loss)

@@ -3,30 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping
-from concurrent.futures import Executor
 
 import torch
 
+from porting.checks.machine import Machine, reach
+from porting.modeling.meta_model import Loaded
 from porting.tensors import LazyTensor, blocks, walk
 
 Same = Callable[[torch.Tensor, torch.Tensor], bool]
-Weights = Mapping[str, LazyTensor]
 
 
-def _is_same(theirs: LazyTensor | None, ours: LazyTensor, same: Same, pool: Executor) -> bool:
-    if theirs is None or theirs.shape != ours.shape:
-        return False
-    widest = max(theirs, ours, key=lambda tensor: (tensor.by_columns, tensor.dtype.itemsize))
-    ranges = list(blocks(widest))
-    compare_all = pool.map if len(ranges) > 1 else map
+def _is_same(theirs: LazyTensor, ours: LazyTensor, same: Same, machine: Machine) -> bool:
+    """Of several processes, each compares its share of the blocks."""
+    hardest_to_read = max(theirs, ours, key=lambda tensor: (tensor.by_columns, tensor.dtype.itemsize))
+    ranges = machine.processes.own_share(list(blocks(hardest_to_read)))
+    compare_all = machine.pool.map if len(ranges) > 1 else map
     return all(compare_all(lambda block: same(theirs.read(*block), ours.read(*block)), ranges))
 
 
-def _pieces(
-    name: str, theirs: LazyTensor | None, ours: LazyTensor
-) -> Iterator[tuple[str, LazyTensor | None, LazyTensor]]:
+def _pieces(name: str, theirs: LazyTensor, ours: LazyTensor) -> Iterator[tuple[str, LazyTensor, LazyTensor]]:
     """A stack of experts is compared expert by expert, since each is a tensor of its own on the disk."""
-    if theirs is None or theirs.shape != ours.shape or ours.ndim != 3 or "experts" not in name:
+    if ours.ndim != 3 or "experts" not in name:
         yield name, theirs, ours
         return
     for number in range(ours.shape[0]):
@@ -34,25 +31,31 @@ def _pieces(
 
 
 def differing(
-    ours: Weights,
-    theirs: Weights,
+    ours: Loaded,
+    theirs: Mapping[str, LazyTensor],
     same: Same,
-    pool: Executor,
-    advance: Callable[[LazyTensor], None],
+    machine: Machine,
     unreached: Collection[LazyTensor] | None = None,
 ) -> list[str]:
     """The names whose values differ. With `unreached`, only what reads one of those tensors is compared."""
+    if unreached is not None and not unreached:
+        return []
+    wanted = set(ours.tensors.values()) if unreached is None else unreached
+    advance = machine.progress("Comparing values", sum(tensor.nbytes for tensor in wanted))
     names = []
     compared = set()
-    for name, whole in ours.items():
-        pair = (whole, theirs.get(name))
-        if pair in compared:  # a tied alias
+    for name, whole in ours.tensors.items():
+        other = theirs.get(name)
+        if (whole, other) in compared:  # a tied alias
             continue
-        compared.add(pair)
-        for label, their_piece, piece in _pieces(name, theirs.get(name), whole):
-            if unreached is not None and not any(tensor in unreached for tensor in walk([piece])):
-                continue
-            if not _is_same(their_piece, piece, same, pool):
-                names.append(label)
-            advance(piece)
-    return names
+        compared.add((whole, other))
+        reach(ours.origins[name])
+        if other is None or other.shape != whole.shape:
+            names.append(name)
+            continue
+        for label, their_piece, piece in _pieces(name, other, whole):
+            if unreached is None or any(tensor in unreached for tensor in walk([piece])):
+                if not _is_same(their_piece, piece, same, machine):
+                    names.append(label)
+                advance(piece)
+    return list(dict.fromkeys(name for found in machine.processes.gather(names) for name in found))

@@ -15,8 +15,16 @@ TRIAL_VECTORS = 2
 
 
 class ForwardPass:
-    def __init__(self, products: Products, tries_idle_weights: bool = False, tied_rows: int | None = None) -> None:
+    def __init__(
+        self,
+        products: Products,
+        tries_idle_weights: bool = False,
+        tied_rows: int | None = None,
+        reach: Callable[[str], None] = lambda name: None,
+    ) -> None:
         """A table of `tied_rows` rows or more is also the head, which uses all of it."""
+        self.reach = reach
+        """Call this with a weight's name before it is read. It may wait until the weight is written."""
         self.products = products
         self.device = products.device
         self.trace = Trace()

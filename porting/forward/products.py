@@ -7,6 +7,7 @@ from concurrent.futures import Executor
 
 import torch
 
+from porting.processes import ProcessGroup
 from porting.tensors import Adapted, Joined, LazyTensor, WithDelta
 
 BLOCK_VALUES = 1 << 20
@@ -39,8 +40,11 @@ def _has_overlaid_rows(weight: LazyTensor) -> bool:
 
 
 class Products:
-    def __init__(self, device: torch.device, pool: Executor, advance: Callable[[LazyTensor], None]) -> None:
-        """`advance` hears of each matrix that was multiplied, and may raise to stop the pass."""
+    def __init__(
+        self, device: torch.device, pool: Executor, processes: ProcessGroup, advance: Callable[[LazyTensor], None]
+    ) -> None:
+        """`advance` hears of each matrix that was multiplied. Several processes share the blocks of one pass."""
+        self._processes = processes
         self.device = device
         self._pool = pool
         self._advance = advance
@@ -87,9 +91,9 @@ class Products:
         ranges = _row_ranges(weight) if len(inputs) else []
         if len(ranges) == 1:
             multiply(ranges[0])
-        else:
-            list(self._pool.map(multiply, ranges))
-        return outputs
+            return outputs
+        list(self._pool.map(multiply, self._processes.own_share(ranges)))
+        return self._processes.summed(outputs)
 
     def _block(self, weight: LazyTensor, rows: slice) -> torch.Tensor:
         part = weight.narrow(0, rows.start, rows.stop - rows.start)

@@ -11,20 +11,21 @@ from porting.checkpoint import Checkpoint
 from porting.errors import BadInput, some
 from porting.findings import TensorEntry
 from porting.inputs import Inputs, open_inputs
-from porting.jobs.common import SCANNED, output_path, protected, write_weights
+from porting.jobs.common import SCANNED, ShardWriter, output_path, protected
 from porting.jobs.source_check import SourceCheck
 from porting.model_files import WEIGHTS
 from porting.options import Options, PathLike
 from porting.overlays.delta import speaks_like
 from porting.overlays.lora import Adapter, Fit
+from porting.processes import ProcessGroup, process_group
 from porting.report import Report
 from porting.rules.names import folded
 from porting.storage import LocalFolder
 from porting.tensors import LazyTensor, dtype_name, equal
 from porting.writer.output import Output
-from porting.writer.processes import ProcessGroup, process_group
 from porting.writer.staging import Staging
 from porting.writer.torch_file import write_torch
+from porting.writer.trail import Trail
 
 TORCH_SUFFIXES = (".pt", ".pth", ".bin")
 OTHER_NAMES = "The overlay does not have the base's names. `port-model SOURCE OUTPUT` can map them; `merge` cannot."
@@ -130,7 +131,9 @@ def merge(source: PathLike, output: PathLike, options: Options) -> Report:
             stack.enter_context(staging.locked(protected(inputs)))
         source_check = stack.enter_context(SourceCheck.watching(inputs, tensors.values(), processes.rank == 0))
         if not staging.output.is_file:
-            report.resumed_shards = write_weights(tensors, staging, inputs, processes, source_check.audit)
+            writer = ShardWriter(tensors, staging, inputs, processes)
+            writer.write(source_check.audit, Trail())
+            report.resumed_shards = len(writer.resumed)
         elif processes.rank == 0:
             nesting = {} if options.prefix else checkpoint.raw.nesting
             nested = {nesting.get(name, (name,)): tensor for name, tensor in tensors.items()}

@@ -7,26 +7,25 @@ from typing import Any
 
 from porting.checks.choices import settle
 from porting.checks.evaluator import Evaluator
-from porting.checks.folder import check_folder
 from porting.checks.plot import check_can_plot, plot
 from porting.errors import BadInput
 from porting.findings import Check
 from porting.hub import card
 from porting.hub.push import Destination, InputRepo, check_can_push
 from porting.inputs import Inputs, open_inputs
-from porting.jobs.common import SCANNED, output_path, protected, raise_if_failed, write_weights
+from porting.jobs.checked_write import write_and_check
+from porting.jobs.common import output_path, protected, raise_if_failed
 from porting.jobs.outputs import lock_output, lock_upload_folder, sparing_licences
 from porting.jobs.push import push_folder
-from porting.jobs.source_check import SourceCheck
 from porting.model_files import CARD
 from porting.options import Options, PathLike
 from porting.plan import Plan, Planner
 from porting.plan.describe import describe_plan
+from porting.processes import process_group
 from porting.publishable import publishable
 from porting.report import FILE_NAME, Report
 from porting.storage import LocalFolder
 from porting.tensors import dtype_name
-from porting.writer.processes import process_group
 from porting.writer.staging import Staging
 
 
@@ -91,7 +90,7 @@ def port(source: PathLike, output: PathLike | None, options: Options) -> Report:
 
     # The lock is held until the push ends, so that no other run can put its weights under this one's name.
     with ExitStack() as stack:
-        evaluator = stack.enter_context(Evaluator.open(inputs)) if options.verify else None
+        evaluator = stack.enter_context(Evaluator.open(inputs, processes)) if options.verify else None
         options.tell("Planning")
         if processes.rank == 0:
             staging = (
@@ -109,26 +108,17 @@ def port(source: PathLike, output: PathLike | None, options: Options) -> Report:
             processes.share((staging.output, staging.root))
         else:
             staging = Staging(*processes.share(None))
-        tensors = {name: planned.stored for name, planned in plan.tensors.items()}
-        source_check = stack.enter_context(SourceCheck.watching(inputs, tensors.values(), processes.rank == 0))
-        report.resumed_shards = write_weights(tensors, staging, inputs, processes, source_check.audit)
+        path = staging.output.path
+
+        def add_side_files() -> None:
+            staging.add_files(sparing_licences(plan.files.carried, staging.output.path) | _side_files(plan))
+
+        checks, report.resumed_shards = write_and_check(planner, plan, staging, processes, evaluator, add_side_files)
         if processes.rank:
             processes.part()
             return report
-        path = staging.output.path
-        staging.add_files(sparing_licences(plan.files.carried, path) | _side_files(plan))
-        report.checks = [
-            Check("tensors", "passed", f"{len(tensors)} written, {len(plan.dropped)} left out for a reason")
-        ]
-        source_result = source_check.result()
-        if evaluator:
-            report.checks += [
-                *source_result,
-                SCANNED,
-                *check_folder(LocalFolder(staging.folder), planner, plan, evaluator),
-            ]
-        else:
-            report.checks.append(Check("logits", "skipped", "not checked, and neither was anything else (--no-verify)"))
+        accounted = f"{len(plan.tensors)} written, {len(plan.dropped)} left out for a reason"
+        report.checks = [Check("tensors", "passed", accounted), *checks]
         if options.plot and not plot(report.checks, options.plot):
             report.notes.append("No plot was drawn: no check could see the layers.")
         stated = _stated(inputs)

@@ -3,14 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 
 from porting.errors import CheckFailed, Damaged, counted
 from porting.findings import Check
 from porting.inputs import Inputs
 from porting.integrity import Audit
+from porting.pace import Pace, Reader, Stopped
+from porting.sources.base import Checksum
 from porting.tensors import LazyTensor, single_threaded
+
+MOST_PACED_CHECKSUMS = 64
+
+
+def _verify(checksum: Checksum, reader: Reader | None) -> None:
+    """A checksum goes through its file in order, which is roughly the order of the model."""
+    if reader is None:
+        checksum(lambda share: None)
+        return
+    try:
+        checksum(lambda share: reader.wait_for(reader.pace.step_at(share)))
+    finally:
+        reader.pace.remove(reader)
 
 
 class SourceCheck:
@@ -18,17 +33,21 @@ class SourceCheck:
         options = inputs.options
         self.audit = Audit(options.verify, inputs.threads)
         self._checksums = [check for raw in inputs.raw for check in raw.checksums] if options.verify else []
-        self._running: Iterator[None] | None = None
+        self._running: list[Future[None]] = []
 
     @classmethod
     @contextmanager
-    def watching(cls, inputs: Inputs, tensors: Iterable[LazyTensor], is_first: bool = True) -> Iterator[SourceCheck]:
+    def watching(
+        cls, inputs: Inputs, tensors: Iterable[LazyTensor], is_first: bool = True, pace: Pace | None = None
+    ) -> Iterator[SourceCheck]:
         """Of several processes, only the first verifies whole files and gives the result."""
-        pool = ThreadPoolExecutor(inputs.threads)
         check = cls(inputs)
         check.audit.watch(tensors)
-        if is_first:  # a checksum that needs the bytes in order runs beside the job, which reads the same pages
-            check._running = pool.map(lambda verify: verify(), check._checksums)
+        # A checksum that needs the bytes in order runs beside the job, which reads the same pages.
+        keeps_pace = pace is not None and 0 < len(check._checksums) <= MOST_PACED_CHECKSUMS
+        pool = ThreadPoolExecutor(len(check._checksums) if keeps_pace else inputs.threads)
+        for checksum in check._checksums if is_first else ():
+            check._running.append(pool.submit(_verify, checksum, pace.new_reader() if pace and keeps_pace else None))
         try:
             yield check
         except CheckFailed:
@@ -39,13 +58,19 @@ class SourceCheck:
             check.audit.require_unchanged()
             raise
         finally:
+            if pace:
+                pace.stop()
             pool.shutdown(wait=False, cancel_futures=True)
 
     def result(self) -> list[Check]:
         """Nothing where the files carry no checksums and no copies."""
         with single_threaded():
             self.audit.complete()
-        list(self._running or ())
+        for checksum, running in zip(self._checksums, self._running):
+            try:
+                running.result()
+            except Stopped:  # the writer failed, and this may be why
+                _verify(checksum, None)
         findings = []
         if checksums := self.audit.crcs + len(self._checksums):
             findings.append(f"{counted(checksums, 'checksum')} in its files verified")

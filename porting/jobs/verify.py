@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from porting.checks.choices import settle
 from porting.checks.evaluator import Evaluator
-from porting.checks.folder import check_folder
+from porting.checks.folder import FolderCheck
+from porting.checks.machine import Machine, reach
 from porting.checks.passes import Precedent
 from porting.checks.plot import check_can_plot, plot
 from porting.errors import BadInput, CheckFailed
@@ -15,6 +16,7 @@ from porting.jobs.source_check import SourceCheck
 from porting.options import Options, PathLike
 from porting.plan import Plan, Planner
 from porting.plan.describe import describe_draft
+from porting.plan.steps import Steps
 from porting.report import FILE_NAME, Report
 from porting.rules.layouts import PADDED_VOCABULARY
 from porting.sources import plain
@@ -41,16 +43,39 @@ def _exact(plan: Plan) -> list[LazyTensor]:
     return [planned.exact for planned in plan.tensors.values()]
 
 
-def _scan(plan: Plan, options: Options) -> Check:
-    read, done, total = BlockReader(scan=True), 0, sum(planned.exact.nbytes for planned in plan.tensors.values())
-    try:
-        for name, planned in plan.tensors.items():
+class _Scan:
+    """For NaN and infinity. It runs beside the passes, and keeps its result."""
+
+    def __init__(self, found: Plan, machine: Machine) -> None:
+        self._found = found
+        self._machine = machine
+        self._result: Check | None = None
+
+    def __call__(self) -> Check:
+        if self._result is None:
+            try:
+                self._read_all()
+                self._result = SCANNED
+            except CheckFailed as error:
+                self._result = Check("values", "failed", str(error))
+        return self._result
+
+    def _read_all(self) -> None:
+        read = BlockReader(scan=True)
+        advance = self._machine.progress("Scanning", sum(tensor.nbytes for tensor in _exact(self._found)))
+        for name, planned in self._found.tensors.items():
+            reach([name])
             for block in blocks(planned.exact):
-                done += len(read(name, planned.exact, *block))
-                options.tell("Scanning", done, total)
-    except CheckFailed as error:
-        return Check("values", "failed", str(error))
-    return SCANNED
+                read(name, planned.exact, *block)
+            advance(planned.exact)
+
+
+def _check(check: FolderCheck, found: Plan, plan: Plan, machine: Machine) -> list[Check]:
+    """All passes and the scan go through the layers together, so that each file is read from its disk once."""
+    raw, scan = found.checkpoint.raw, _Scan(found, machine)
+    steps = Steps.of(plan)
+    machine.run_together([scan, *check.early_tasks(raw.ranks[0].tensors)], steps, "Checking")
+    return [scan(), *check.loaded(raw.chain[0]).checks()]
 
 
 def _precedent(folder: Folder) -> Precedent:
@@ -90,7 +115,9 @@ def _check_alone(planner: Planner, found: Plan, report: Report) -> None:
     folder = inputs.base.raw.chain[0]
     with Evaluator.open(inputs) as evaluator:
         evaluator.require_reference_fits(found)
-        report.checks += check_folder(folder, planner, found, evaluator, found, _precedent(folder))
+        report.checks += _check(
+            FolderCheck(planner, found, evaluator, found, _precedent(folder)), found, found, evaluator.machine
+        )
     report.inputs += inputs.described[1:]
 
 
@@ -104,7 +131,7 @@ def _check_against(source: PathLike, options: Options, found: Plan, report: Repo
         if tokenizer is not plan.files.tokenizer:
             plan = replace(plan, files=replace(plan.files, tokenizer=tokenizer))
         with SourceCheck.watching(inputs, _exact(plan)) as source_check:
-            report.checks += check_folder(found.checkpoint.raw.chain[0], planner, plan, evaluator, found)
+            report.checks += _check(FolderCheck(planner, plan, evaluator, found), found, plan, evaluator.machine)
             report.checks += source_check.result()
     report.inputs += inputs.described
 
@@ -117,12 +144,12 @@ def verify(model: PathLike, source: PathLike | None, options: Options) -> Report
     bare_options = Options(progress=options.progress, trust_remote_code=options.trust_remote_code)
     planner, found, report = _open_model(model, bare_options if source else options)
     with SourceCheck.watching(planner.inputs, _exact(found)) as own_check:
-        report.checks = [_scan(found, options)]
+        if source:
+            _check_against(source, options, found, report)
+        else:
+            _check_alone(planner, found, report)
         own_result = own_check.result()
-    if source:
-        _check_against(source, options, found, report)
-    else:
-        _check_alone(planner, found, report)
+    if not source:
         report.checks += own_result
     if options.plot and not plot(report.checks, options.plot):
         report.notes.append("No plot was drawn: no check could see the layers.")

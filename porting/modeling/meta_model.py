@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -48,6 +49,17 @@ class _Uninitialised(TorchFunctionMode):
         return result
 
 
+@dataclass(frozen=True)
+class Loaded:
+    tensors: dict[str, LazyTensor]
+    """By their names in memory."""
+    origins: Mapping[str, tuple[str, ...]]
+    """The names of the tensors that each was made from."""
+
+    def changed(self, tensors: Mapping[str, LazyTensor]) -> Loaded:
+        return Loaded({**self.tensors, **tensors}, self.origins)
+
+
 class MetaModel:
     """Names in memory are those of `state_dict()`. Names on disk are those that transformers 4 and 5 both load."""
 
@@ -73,14 +85,16 @@ class MetaModel:
 
     @cached_property
     def disk(self) -> dict[str, LazyTensor]:
-        """A placeholder for each tensor, in float32 where the architecture keeps it so under our dtype."""
+        """A placeholder for each tensor, in the order of the modules. It is float32 where the class keeps it so."""
         kept = list(self.module._get_dtype_plan(self.dtype))
         keeps = build_glob_alternation(kept)[0].search if kept else lambda name: False
         placeholders = {
-            name: Symbolic(Constant(tuple(tensor.shape), torch.float32 if keeps(name) else tensor.dtype))
+            name: Symbolic(Constant(tuple(tensor.shape), torch.float32 if keeps(name) else tensor.dtype), (name,))
             for name, tensor in self.memory.items()
         }
-        return {name: symbolic.lazy for name, symbolic in self.to_disk(placeholders).items()}
+        place = {name: number for number, name in enumerate(self.memory)}
+        in_order = sorted(self.to_disk(placeholders).items(), key=lambda item: place[item[1].sources[0]])
+        return {name: symbolic.lazy for name, symbolic in in_order}
 
     @cached_property
     def ties(self) -> dict[str, str]:
@@ -152,14 +166,25 @@ class MetaModel:
             loaded |= {name: value[0] if isinstance(value, list) else value for name, value in made.items()}
         return loaded
 
-    def as_loaded(self, tensors: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
+    def as_loaded(self, tensors: Mapping[str, LazyTensor]) -> Loaded:
         """The tensors as `from_pretrained` would arrange and tie them."""
-        named = {name: symbolic.lazy for name, symbolic in self.to_memory(tensors).items()}
+        named = self.to_memory(tensors)
         for alias, owner in self.module.all_tied_weights_keys.items():
             if held := named.get(owner) or named.get(alias):
                 named.setdefault(alias, held)
                 named.setdefault(owner, held)
-        return named
+        in_order = {name: named[name] for name in self.memory if name in named} | named
+        return Loaded(
+            {name: made.lazy for name, made in in_order.items()},
+            {name: made.sources for name, made in in_order.items()},
+        )
+
+    def copy(self) -> MetaModel:
+        """A pass attaches its weights to the module, so each has one of its own."""
+        twin = copy.copy(self)
+        with ONE_MODEL_AT_A_TIME:
+            twin.module = copy.deepcopy(self.module)
+        return twin
 
     def compute_buffers(self, device: torch.device) -> None:
         """Give values to the buffers that no checkpoint holds, as `from_pretrained` does.

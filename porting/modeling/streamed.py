@@ -25,15 +25,21 @@ class Streamed(torch.Tensor):
     """A weight of which a product reads blocks, an embedding reads rows, and an expert reads its own matrices."""
 
     lazy: LazyTensor
+    label: str
     forward_pass: ForwardPass
 
     @staticmethod
-    def __new__(cls, lazy: LazyTensor, forward_pass: ForwardPass) -> Streamed:
+    def __new__(cls, lazy: LazyTensor, label: str, forward_pass: ForwardPass) -> Streamed:
         dtype = torch.float32 if lazy.dtype.is_floating_point else lazy.dtype
         weight = torch.Tensor._make_wrapper_subclass(cls, lazy.shape, dtype=dtype, device=forward_pass.device)
         weight.lazy = lazy
+        weight.label = label
         weight.forward_pass = forward_pass
         return weight
+
+    def reached(self) -> LazyTensor:
+        self.forward_pass.reach(self.label)
+        return self.lazy
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -41,29 +47,29 @@ class Streamed(torch.Tensor):
         padded: tuple[Any, ...] = (*args, None, None, None)
         first, second, third = padded[:3]
         if function is torch.nn.functional.linear and _is_matrix(second):
-            outputs, bias = second.forward_pass.linear(first, second.lazy), kwargs.get("bias", third)
+            outputs, bias = second.forward_pass.linear(first, second.reached()), kwargs.get("bias", third)
             return outputs if bias is None else outputs + bias
         if function in (torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__) and _is_matrix(second):
-            return second.forward_pass.linear(first, second.lazy.transpose())
+            return second.forward_pass.linear(first, second.reached().transpose())
         if function is torch.addmm and _is_matrix(third) and not kwargs:
-            return first + third.forward_pass.linear(second, third.lazy.transpose())
+            return first + third.forward_pass.linear(second, third.reached().transpose())
         if function is torch.bmm and isinstance(second, Streamed):
-            stack = second.lazy
+            stack = second.reached()
             return torch.stack(
                 [second.forward_pass.linear(x, stack.select(n).transpose()) for n, x in enumerate(first)]
             )
         if function is torch.nn.functional.embedding and _is_matrix(second) and not kwargs.get("max_norm"):
-            return second.forward_pass.lookup_in_rows([second.lazy], first + 0)
+            return second.forward_pass.lookup_in_rows([second.reached()], first + 0)
         if function is torch.Tensor.__getitem__ and isinstance(first, Streamed) and first.lazy.ndim == 3:
             is_one_expert = isinstance(second, int) or (isinstance(second, torch.Tensor) and not second.ndim)
             if is_one_expert:
-                return Streamed(first.lazy.select(int(second)), first.forward_pass)
+                return Streamed(first.lazy.select(int(second)), first.label, first.forward_pass)
         with torch._C.DisableTorchFunctionSubclass():
             return function(*args, **kwargs)
 
     @classmethod
     def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        args, kwargs = tree_map_only(Streamed, lambda w: w.forward_pass.whole(w.lazy), (args, kwargs or {}))
+        args, kwargs = tree_map_only(Streamed, lambda w: w.forward_pass.whole(w.reached()), (args, kwargs or {}))
         return function(*args, **kwargs)
 
 
@@ -84,7 +90,7 @@ def attach(model: MetaModel, weights: Mapping[str, LazyTensor], forward_pass: Fo
         path, _, leaf = name.rpartition(".")
         holder = model.module.get_submodule(path)
         slots = holder._parameters if leaf in holder._parameters else holder._buffers
-        slots[leaf] = Streamed(weights[name], forward_pass)
+        slots[leaf] = Streamed(weights[name], name, forward_pass)
     if _expert_stacks(model):
         model.module.set_experts_implementation("eager")  # the other kernels want all experts at once
     return model.module

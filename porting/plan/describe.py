@@ -15,7 +15,7 @@ def _describe_tensors(report: Report, tensors: Mapping[str, Planned]) -> None:
     for name, planned in tensors.items():
         report.tensors[name] = TensorEntry(list(planned.exact.shape), dtype_name(planned.dtype), planned.origin)
         report.parameters += planned.exact.numel
-        report.bytes += planned.exact.numel * planned.dtype.itemsize
+        report.bytes += planned.nbytes
 
 
 def _map_name(checkpoints: list[Checkpoint]) -> str | None:

@@ -70,6 +70,7 @@ class Placer:
                 self.unfilled[name] = expected
         if facts:
             self._fill(facts)
+        self.tensors = {name: self.tensors[name] for name in model.disk if name in self.tensors}
 
     def _under_disk_names(self, model: MetaModel) -> tuple[dict[str, Symbolic], list[str]]:
         """Any other name may be one in memory, or an old one. Loading and saving it shows."""
@@ -117,7 +118,8 @@ class Placer:
         stored = overlay_dtype or tensor.dtype
         if self.dtype and stored.is_floating_point:
             stored = expected.dtype if expected.dtype.is_floating_point else self.dtype
-        self.tensors[name] = Planned(tensor.lazy, stored, self.checkpoint.origin_of(*tensor.sources), overlay_dtype)
+        origin = self.checkpoint.origin_of(*tensor.sources)
+        self.tensors[name] = Planned(tensor.lazy, stored, origin, overlay_dtype, tensor.sources)
         if tensor.lazy.shape != expected.shape:
             misfit = f"{source} gives {list(tensor.shape)} where {name} needs {list(expected.shape)}"
             self.misfits.setdefault(folded(name), misfit)

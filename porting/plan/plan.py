@@ -27,6 +27,11 @@ class Planned:
     origin: str
     overlay_dtype: torch.dtype | None = None
     """What an overlay's result is rounded to by default, and by other tools."""
+    sources: tuple[str, ...] = ()
+
+    @property
+    def nbytes(self) -> int:
+        return self.exact.numel * self.dtype.itemsize
 
     @property
     def stored(self) -> LazyTensor:
@@ -85,4 +90,4 @@ class Plan:
 
     def with_aliases(self) -> dict[str, Planned]:
         aliases = {alias: self.tensors[owner] for alias, owner in self.ties.items()}
-        return {**aliases, **self.tensors}
+        return {**self.tensors, **aliases}

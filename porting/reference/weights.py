@@ -66,6 +66,7 @@ class Weights:
         found = self._find(names)
         if found is None:
             raise KeyError(f"{self._prefix}{names[0]}")
+        self._pass.reach(found[1])
         return found
 
     def lazy(self, *names: str) -> LazyTensor:

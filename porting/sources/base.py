@@ -15,6 +15,8 @@ from porting.storage import File, Folder, each, first_with
 from porting.tensors import LazyTensor
 
 Tensors = dict[str, LazyTensor]
+Checksum = Callable[[Callable[[float], None]], None]
+"""Verifies a file, and tells its argument what share of it is done."""
 Declaration = TypeVar("Declaration")
 NOTHING = "(?!)"
 """A pattern that no name matches."""
@@ -77,7 +79,7 @@ class RawCheckpoint:
     """Parameters that are named, but whose values were not saved."""
     frozen: set[str] = field(default_factory=set)
     nesting: dict[str, tuple[str, ...]] = field(default_factory=dict)
-    checksums: list[Callable[[], None]] = field(default_factory=list)
+    checksums: list[Checksum] = field(default_factory=list)
     """Those that need a file's bytes in order. A CRC of a range goes with its tensors."""
     shares: dict[str, Tensors] = field(default_factory=dict)
     """By file, for the files that cannot be equal: what each holds."""

@@ -7,7 +7,7 @@ from functools import partial
 
 from porting.containers import read_file
 from porting.errors import Damaged, counted
-from porting.sources.base import Format, Rank, RawCheckpoint, Request, RunLayout, numbered_files
+from porting.sources.base import Checksum, Format, Rank, RawCheckpoint, Request, RunLayout, numbered_files
 from porting.sources.plain import MODELS, read_weights
 from porting.sources.state import weights_in
 from porting.storage import File, Folder, each
@@ -17,10 +17,14 @@ SINGLE = r"consolidated(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
 rank_file = "consolidated.{:02d}.pth".format
 
 
-def _check_md5(folder: Folder, file: File, expected: str, checklist: str) -> None:
+def _check_md5(folder: Folder, file: File, expected: str, checklist: str, advance: Callable[[float], None]) -> None:
     digest = hashlib.md5(usedforsecurity=False)
+    done = 0
     for piece in file.pieces():
         digest.update(piece)
+        done += len(piece)
+        if done < file.size:
+            advance(done / file.size)
     if digest.hexdigest() == expected:
         return
     if file.path.suffix == ".json":  # git and editors change the line ends, and no setting with them
@@ -34,7 +38,7 @@ def _check_md5(folder: Folder, file: File, expected: str, checklist: str) -> Non
     )
 
 
-def _checksums(folder: Folder, checklist: str, unused: Collection[str] = ()) -> list[Callable[[], None]]:
+def _checksums(folder: Folder, checklist: str, unused: Collection[str] = ()) -> list[Checksum]:
     """For each listed file that is here, the smallest first. One that is needed and absent is refused elsewhere."""
     if checklist not in folder:
         return []

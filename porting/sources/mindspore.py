@@ -3,6 +3,7 @@
 import math
 import re
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -38,11 +39,12 @@ def _weights(tensors: Tensors, dropped: dict[str, str]) -> Tensors:
     return {name: t for name, t in tensors.items() if name not in dropped and name.partition(".")[0] not in slots}
 
 
-def _check_crc(file: File) -> None:
+def _check_crc(file: File, advance: Callable[[float], None]) -> None:
     """In safetensors, MindSpore's CRC runs over each name and its data, in the order of the names."""
     tensors, metadata = read_safetensors(file)
     crc = 0
-    for name in sorted(tensors):
+    for number, name in enumerate(sorted(tensors)):
+        advance(number / len(tensors))
         crc = zlib_ng.crc32(name.encode(), crc)
         for block in blocks(tensors[name]):
             crc = zlib_ng.crc32(raw_bytes(tensors[name].read(*block)), crc)

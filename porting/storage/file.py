@@ -130,12 +130,15 @@ class LocalFile(File):
     def _opened(self) -> Iterator[int]:
         descriptor = os.open(self.path, os.O_RDONLY)
         try:
-            status = os.fstat(descriptor)
-            if (status.st_size, status.st_mtime_ns) != (self.size, self.version):
-                raise self.changed()
+            self._require_same(descriptor)
             yield descriptor
         finally:
             os.close(descriptor)
+
+    def _require_same(self, descriptor: int) -> None:
+        status = os.fstat(descriptor)
+        if (status.st_size, status.st_mtime_ns) != (self.size, self.version):
+            raise self.changed()
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         with self._opened() as descriptor:
@@ -150,6 +153,14 @@ class LocalFile(File):
         with self._opened() as descriptor:
             mapped = mmap.mmap(descriptor, skipped + length, access=mmap.ACCESS_COPY, offset=offset - skipped)
         return memoryview(mapped)[skipped:]
+
+
+@dataclass(frozen=True)
+class GrowingFile(LocalFile):
+    """One that we are still writing. `size` is what it will have."""
+
+    def _require_same(self, descriptor: int) -> None:
+        pass
 
 
 def each(function: Callable[[File], Result], files: Sequence[File]) -> list[Result]:

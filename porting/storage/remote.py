@@ -5,12 +5,16 @@ from __future__ import annotations
 import threading
 from abc import abstractmethod
 from collections import OrderedDict, deque
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import ClassVar
 
 from porting.storage.file import File
+from porting.storage.spool import Spool
 
 HEADER_STEP = 32 << 10
 HEADER_PIECES = 4
@@ -35,7 +39,7 @@ class _SharedPieces:
                 self._pieces.popitem(last=False)
         if is_new:
             try:
-                piece.set_result(file.fetch(start, min(start + WINDOW_STEP, file.size)))
+                piece.set_result(file.fetch_once(start, min(start + WINDOW_STEP, file.size)))
             except BaseException as error:
                 piece.set_exception(error)
                 with self._lock:
@@ -53,6 +57,16 @@ class RemoteFile(File):
         """Exactly these bytes, after any retries."""
 
     @cached_property
+    def spools(self) -> list[Spool]:
+        """One, while several readers want the same bytes."""
+        return []
+
+    def fetch_once(self, start: int, stop: int) -> bytes:
+        for spool in self.spools:
+            return spool.read(self.path, start, stop, self.fetch)
+        return self.fetch(start, stop)
+
+    @cached_property
     def _headers(self) -> deque[tuple[int, bytes]]:
         return deque(maxlen=HEADER_PIECES)
 
@@ -63,7 +77,7 @@ class RemoteFile(File):
         return None
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
-        buffer[:] = self._held(offset, len(buffer)) or self.fetch(offset, offset + len(buffer))
+        buffer[:] = self._held(offset, len(buffer)) or self.fetch_once(offset, offset + len(buffer))
 
     def bytes_at(self, offset: int, length: int) -> bytearray:
         self.require_inside(offset, length)
@@ -82,3 +96,18 @@ class RemoteFile(File):
             piece = memoryview(self._windows.get(self, start))
             data += piece[max(0, offset - start) : offset + length - start]
         return memoryview(data)
+
+
+@contextmanager
+def spooled(files: Iterable[File], capacity: int, folder: Path) -> Iterator[None]:
+    """Meanwhile, the remote ones among these files share a spool in `folder`."""
+    remote = [file for file in files if isinstance(file, RemoteFile)]
+    if remote:
+        spool = Spool(capacity, folder)
+        for file in remote:
+            file.spools.append(spool)
+    try:
+        yield
+    finally:
+        for file in remote:
+            file.spools.clear()

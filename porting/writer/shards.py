@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import hashlib
+import math
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import as_completed
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +20,11 @@ from zlib_ng import zlib_ng
 
 from porting.containers.safetensors_file import LABELS, header_for
 from porting.errors import BadInput, CheckFailed
-from porting.tensors import LazyTensor, Shape, blocks, dtype_name, finite, raw_bytes
+from porting.storage.file import GrowingFile
+from porting.tensors import LazyTensor, Shape, blocks, dtype_name, finite, raw_bytes, stored, worker_pool
 from porting.tensors.coverage import Coverage, Span
+from porting.writer.trail import Trail
 
-RELEASE_BYTES = 64 << 20
 INDEX = "model.safetensors.index.json"
 
 
@@ -29,10 +32,26 @@ INDEX = "model.safetensors.index.json"
 class Shard:
     name: str
     tensors: dict[str, LazyTensor]
+    """In the order in which they are written."""
+
+    @cached_property
+    def _in_file_order(self) -> dict[str, LazyTensor]:
+        """Wide types go first, which keeps every tensor aligned."""
+        return dict(sorted(self.tensors.items(), key=lambda item: -item[1].dtype.itemsize))
 
     @cached_property
     def header(self) -> bytes:
-        return header_for(self.tensors)
+        return header_for(self._in_file_order)
+
+    @cached_property
+    def offsets(self) -> dict[str, int]:
+        sizes = (tensor.nbytes for tensor in self._in_file_order.values())
+        return dict(zip(self._in_file_order, accumulate(sizes, initial=len(self.header))))
+
+    def as_written(self, folder: Path) -> dict[str, LazyTensor]:
+        """Its tensors in the file, each of which can be read as soon as it is written."""
+        file = GrowingFile(Path(os.path.abspath(folder / self.name)), self.size, 0)
+        return {name: stored(file, self.offsets[name], t.dtype, t.shape) for name, t in self.tensors.items()}
 
     @cached_property
     def size(self) -> int:
@@ -53,11 +72,9 @@ def lay_out(tensors: Mapping[str, LazyTensor], limit: int) -> tuple[list[Shard],
         filename_pattern="model{suffix}.safetensors",
         max_shard_size=limit,
     )
-    # Wide types go first, which keeps every tensor aligned.
-    shards = [
-        Shard(file, {name: tensors[name] for name in sorted(names, key=lambda name: -tensors[name].dtype.itemsize)})
-        for file, names in split.filename_to_tensors.items()
-    ]
+    shards = [Shard(file, {name: tensors[name] for name in names}) for file, names in split.filename_to_tensors.items()]
+    place = {name: number for number, name in enumerate(tensors)}
+    shards.sort(key=lambda shard: place[next(iter(shard.tensors))])
     index = {INDEX: {"metadata": split.metadata, "weight_map": split.tensor_to_filename}}
     return shards, index if split.is_sharded else {}
 
@@ -90,52 +107,57 @@ def _write_at(descriptor: int, data: memoryview, offset: int) -> None:
         data, offset = data[written:], offset + written
 
 
-def _hand_to_disk(descriptor: int, start: int, stop: int, will_be_read: bool) -> None:
-    """Start the disk on a block now, not at the sync. Pages that have reached it are freed unless checks want them."""
-    if hasattr(os, "posix_fadvise"):
-        if not will_be_read and start // RELEASE_BYTES != stop // RELEASE_BYTES:
-            start = 0
-        os.posix_fadvise(descriptor, start, stop - start, os.POSIX_FADV_DONTNEED)
+@dataclass(frozen=True)
+class _Block:
+    name: str
+    start: Shape
+    size: Shape
+    offset: int
 
 
-def _jobs(shard: Shard) -> Iterator[tuple[int, str, LazyTensor, Shape, Shape]]:
-    offset = len(shard.header)
+def _blocks_of(shard: Shard) -> Iterator[_Block]:
     for name, tensor in shard.tensors.items():
+        offset = shard.offsets[name]
         for start, size in blocks(tensor):
-            yield offset, name, tensor, start, size
-            offset += torch.Size(size).numel() * tensor.dtype.itemsize
+            yield _Block(name, start, size, offset)
+            offset += math.prod(size) * tensor.dtype.itemsize
 
 
-def write_shard(shard: Shard, folder: Path, threads: int, scan: bool, advance: Callable[[int], None]) -> int:
+def write_shard(
+    shard: Shard, folder: Path, threads: int, scan: bool, trail: Trail, advance: Callable[[int], None]
+) -> int:
     """Gives the file's CRC. `advance` hears of each block, and may raise to stop the work."""
-    jobs, lock, stopped = _jobs(shard), threading.Lock(), threading.Event()
+    pending, lock, stopped = _blocks_of(shard), threading.Lock(), threading.Event()
     written = Coverage()
     written.add(Span(0, len(shard.header), zlib_ng.crc32(shard.header)))
+
+    def next_block() -> _Block | None:
+        with lock:
+            return None if stopped.is_set() else next(pending, None)
 
     def work() -> None:
         read = BlockReader(scan)
         try:
-            while not stopped.is_set():
-                with lock:
-                    job = next(jobs, None)
-                if job is None:
-                    return
-                data = read(*job[1:])
-                written.add(Span(job[0], job[0] + len(data), zlib_ng.crc32(data)))
-                _write_at(file.fileno(), data, job[0])
-                _hand_to_disk(file.fileno(), job[0], job[0] + len(data), will_be_read=scan)
+            while block := next_block():
+                trail.before_write(block.name)
+                data = read(block.name, shard.tensors[block.name], block.start, block.size)
+                written.add(Span(block.offset, block.offset + len(data), zlib_ng.crc32(data)))
+                _write_at(file.fileno(), data, block.offset)
+                trail.after_write(block.name, file.fileno(), block.offset, len(data))
                 with lock:
                     advance(len(data))
         except BaseException:
             stopped.set()
             raise
 
-    with (folder / shard.name).open("wb", buffering=0) as file, ThreadPoolExecutor(threads) as pool:
+    with (folder / shard.name).open("wb", buffering=0) as file, worker_pool(threads) as pool:
         try:
-            for worker in [pool.submit(work) for _ in range(threads)]:
+            for worker in as_completed([pool.submit(work) for _ in range(threads)]):
                 worker.result()
-        finally:
+        except BaseException:
             stopped.set()
+            trail.stop()
+            raise
         _write_at(file.fileno(), memoryview(shard.header), 0)  # last, so that an unfinished shard does not load
     (whole,) = written.spans
     return whole.crc

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from porting.errors import EnvironmentFailure
 
+Item = TypeVar("Item")
 Advance = Callable[[int], None]
 
 
@@ -25,8 +26,15 @@ class ProcessGroup:
         return value
 
     def gather(self, value: Any) -> list[Any]:
-        """In the first process, every process's value."""
+        """Every process's value."""
         return [value]
+
+    def own_share(self, items: Sequence[Item]) -> Sequence[Item]:
+        return items[self.rank :: self.size]
+
+    def summed(self, values: torch.Tensor) -> torch.Tensor:
+        """Over all processes."""
+        return values
 
     def work(self, task: Callable[[Advance], None], progress: Callable[[int], None]) -> None:
         """Run each process's task to its end. `progress` hears the bytes that all have written."""
@@ -47,7 +55,7 @@ class LaunchedGroup(ProcessGroup):
     def __init__(self) -> None:
         from accelerate import PartialState
 
-        # The others wait while the first process checks and pushes. A death is seen at once, as a closed connection.
+        # The others wait while the first process pushes. A death is seen at once, as a closed connection.
         self._state = PartialState(cpu=True, backend="gloo", timeout=timedelta(days=7))
         self.rank, self.size = self._state.process_index, self._state.num_processes
 
@@ -63,9 +71,14 @@ class LaunchedGroup(ProcessGroup):
         return held[0]
 
     def gather(self, value: Any) -> list[Any]:
-        values = [None] * self.size if self.rank == 0 else None
-        self._together(lambda: torch.distributed.gather_object(value, values))
-        return values or []
+        values = [None] * self.size
+        self._together(lambda: torch.distributed.all_gather_object(values, value))
+        return values
+
+    def summed(self, values: torch.Tensor) -> torch.Tensor:
+        on_cpu = values.cpu()
+        self._together(lambda: torch.distributed.all_reduce(on_cpu))
+        return on_cpu.to(values.device)
 
     def work(self, task: Callable[[Advance], None], progress: Callable[[int], None]) -> None:
         done, stopped = 0, threading.Event()
@@ -83,9 +96,7 @@ class LaunchedGroup(ProcessGroup):
                     wait([running], timeout=0.25)
                     if finished := running.done():
                         running.result()
-                    totals = torch.tensor([not finished, done])
-                    self._together(lambda totals=totals: torch.distributed.all_reduce(totals))  # type: ignore[misc]
-                    busy, written = totals.tolist()
+                    busy, written = self.summed(torch.tensor([not finished, done])).tolist()
                     progress(written)
             finally:
                 stopped.set()

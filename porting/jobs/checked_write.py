@@ -1,0 +1,69 @@
+"""Writing a plan into the staging folder, with the checks riding along a layer behind."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import ExitStack
+
+from porting.checks.evaluator import Evaluator
+from porting.checks.folder import FolderCheck
+from porting.checks.machine import side_by_side
+from porting.findings import Check
+from porting.jobs.common import SCANNED, ShardWriter
+from porting.jobs.source_check import SourceCheck
+from porting.pace import LEAD_BYTES
+from porting.plan import Plan, Planner
+from porting.plan.steps import Steps
+from porting.processes import ProcessGroup
+from porting.storage import LocalFolder
+from porting.storage.remote import spooled
+from porting.tensors import Stored, walk
+from porting.writer.staging import Staging
+from porting.writer.trail import FollowedTrail, Trail
+
+UNCHECKED = Check("logits", "skipped", "not checked, and neither was anything else (--no-verify)")
+STEPS_UNDER_WAY = 3
+
+
+def _source_bytes_under_way(plan: Plan, steps: Steps) -> int:
+    """At most, between the writer and the slowest pass."""
+    exact = sum(planned.exact.nbytes for planned in plan.tensors.values())
+    return (LEAD_BYTES + STEPS_UNDER_WAY * max(steps.bytes)) * exact // sum(steps.bytes)
+
+
+def write_and_check(
+    planner: Planner,
+    plan: Plan,
+    staging: Staging,
+    processes: ProcessGroup,
+    evaluator: Evaluator | None,
+    add_side_files: Callable[[], None],
+) -> tuple[list[Check], int]:
+    """The checks, and the number of shards that an earlier run had finished."""
+    inputs, is_first = planner.inputs, processes.rank == 0
+    tensors = {name: planned.stored for name, planned in plan.tensors.items()}
+    writer = ShardWriter(tensors, staging, inputs, processes)
+    folder_check = FolderCheck(planner, plan, evaluator) if evaluator else None
+    trail, pace, tasks = Trail(), None, []
+    steps = Steps.of(plan)
+    # Several processes write whole shards each, and afterwards share the blocks of every pass.
+    if folder_check and processes.size == 1:
+        on_disk = writer.as_written()
+        trail = FollowedTrail(on_disk, steps.names, read_again=set(plan.ties.values()))
+        pace, tasks = trail.pace, folder_check.early_tasks(on_disk)
+
+    with SourceCheck.watching(inputs, tensors.values(), is_first, pace) as source_check, ExitStack() as stack:
+        with ExitStack() as riding:
+            if pace:
+                files = {leaf.file.whole for leaf in walk(tensors.values()) if isinstance(leaf, Stored)}
+                stack.enter_context(spooled(files, _source_bytes_under_way(plan, steps), staging.root))
+                riding.enter_context(side_by_side(tasks, pace, steps.by_name))
+            writer.write(source_check.audit, trail)
+            if is_first:
+                add_side_files()
+            processes.share(None)  # the others wait for the whole folder
+            inputs.options.tell("Checking" if folder_check else "Finishing")
+            loaded = folder_check.loaded(LocalFolder(staging.folder)) if folder_check else None
+            source_result = source_check.result() if is_first else []
+        checks = [*source_result, SCANNED, *loaded.checks()] if loaded else [UNCHECKED]
+    return checks, len(writer.resumed)
