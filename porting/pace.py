@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import bisect
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import accumulate
 
-LEAD_BYTES = 192 << 20
+LEAD_BYTES = 512 << 20
 """How far anyone may be ahead of the slowest reader. The next step is always allowed, however large."""
 
 
@@ -40,12 +41,15 @@ class Pace:
         if self._is_stopped:
             raise Stopped
 
-    def _tell_all(self) -> None:
-        self._changed.notify_all()
-        # A reader may still look back into the step before its own.
-        while self._steps_left_behind < self._slowest() - 1 and not self._unwritten[self._steps_left_behind]:
-            self._left_behind(self._steps_left_behind)
-            self._steps_left_behind += 1
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        with self._changed:
+            yield
+            self._changed.notify_all()
+            # A reader may still look back into the step before its own.
+            while self._steps_left_behind < self._slowest() - 1 and not self._unwritten[self._steps_left_behind]:
+                self._left_behind(self._steps_left_behind)
+                self._steps_left_behind += 1
 
     def wait_to_write(self, step: int) -> None:
         with self._changed:
@@ -53,9 +57,11 @@ class Pace:
 
     def wrote(self, step: int, count: int) -> None:
         with self._changed:
-            self._unwritten[step] -= count
-            if not self._unwritten[step]:
-                self._tell_all()
+            if count < self._unwritten[step]:  # nobody waits for a part of a step
+                self._unwritten[step] -= count
+                return
+        with self._changing():
+            self._unwritten[step] = 0
 
     def new_reader(self) -> Reader:
         reader = Reader(self)
@@ -64,10 +70,10 @@ class Pace:
         return reader
 
     def wait_to_read(self, reader: Reader, step: int) -> None:
-        with self._changed:
-            if step > self._positions[reader]:
+        if step > self._positions[reader]:
+            with self._changing():
                 self._positions[reader] = step
-                self._tell_all()
+        with self._changed:
             self._wait_until(lambda: not self._unwritten[step] and self._is_near(step))
 
     def step_at(self, share: float) -> int:
@@ -75,9 +81,8 @@ class Pace:
         return min(bisect.bisect_left(self._ends, share * self._ends[-1]), len(self._ends) - 1)
 
     def remove(self, reader: Reader) -> None:
-        with self._changed:
+        with self._changing():
             del self._positions[reader]
-            self._tell_all()
 
     def stop(self) -> None:
         with self._changed:

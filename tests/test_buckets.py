@@ -112,6 +112,12 @@ def test_only_the_weights_are_fetched(s3, run, out):
     assert same_weights(weights(out), torch.load(run / "last.pt")["model"])
 
 
+@pytest.mark.parametrize("dtype", [None, "bf16"])
+def test_the_checks_fetch_nothing_again(s3, run, out, dtype):
+    report = porting.port(s3.put(run), out, dtype=dtype)
+    assert report.logits_were_compared and s3.sent < 1.1 * 4 * report.parameters
+
+
 def test_columns_of_a_transposed_matrix_are_fetched_once(s3, tmp_path, out, monkeypatch):
     monkeypatch.setattr(sys.modules["porting.tensors.blocks"], "TALL_BLOCK_BYTES", 1 << 18)
     matrix = torch.randn(1000, 1000)

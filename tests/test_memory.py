@@ -34,7 +34,7 @@ for name in ("small", "large"):
 
 
 @pytest.mark.parametrize("name", ["zero3-subgroups", "zero2-param-alignment", "mindspore-llama-training-crc"])
-def test_the_weights_are_read_once_and_optimizer_state_never(monkeypatch, out, name):
+def test_optimizer_state_is_never_read(monkeypatch, out, name):
     from porting.tensors.stored import Stored
 
     sizes, fill = [], Stored.fill

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 from porting.checks.evaluator import Evaluator
@@ -15,7 +15,7 @@ from porting.checks.runs import model_of
 from porting.checks.same_config import same_computation
 from porting.checks.stand_in import on_this_machine
 from porting.checks.tokenizer import check_tokenizer
-from porting.errors import MapError, PortError, cause_of, place_of, some
+from porting.errors import BadInput, MapError, PortError, cause_of, place_of, some
 from porting.findings import Check
 from porting.modeling.config import build_config
 from porting.modeling.loading import load_without_weights
@@ -25,7 +25,8 @@ from porting.rules.blame import CORE_AND_TORCH
 from porting.rules.provenance import Basis
 from porting.sources.base import Request
 from porting.sources.plain import read_weights
-from porting.storage import Folder
+from porting.storage import Folder, LocalFile
+from porting.storage.pages import fetch_pages
 from porting.tensors import LazyTensor, Stored
 
 NOT_THE_MODELS_FAULT = (PortError, OSError, MemoryError)
@@ -71,6 +72,11 @@ class FolderCheck:
     def loaded(self, folder: Folder) -> LoadedFolder:
         """The checks that need no weights. The early passes may still be under way."""
         plan = self._plan
+        try:
+            on_disk = tensors_in(folder)
+        except BadInput as error:
+            return LoadedFolder(Check("load", "failed", str(error)))
+        _fetch_first_pages(on_disk)
         with on_this_machine(folder, self._found) as path:
             module, load_check = _load(path, plan, self._found)
             if module is None:
@@ -78,7 +84,6 @@ class FolderCheck:
             stops = plan.facts.get("eos_token_id")
             stops_are_given = stops is not None and stops.basis in (Basis.SET_OPTION, Basis.CONFIG_OPTION)
             tokenizer_check = check_tokenizer(path, plan.files.tokenizer, module, stops_are_given)
-        on_disk = tensors_in(folder)
         if self._early and self._was_foreseen(self._early, module, on_disk):
             return LoadedFolder(load_check, self._early, tokenizer_check)
         return LoadedFolder(load_check, self._passes(MetaModel(module), on_disk), tokenizer_check)
@@ -100,6 +105,16 @@ def tensors_in(folder: Folder) -> Mapping[str, LazyTensor]:
     raw = read_weights(Request(folder, None, []))
     assert raw
     return raw.ranks[0].tensors
+
+
+def _fetch_first_pages(tensors: Mapping[str, LazyTensor]) -> None:
+    """Loading touches each tensor's first byte, for which the system would read half a megabyte around it."""
+    starts: dict[PurePath, list[int]] = {}
+    for tensor in tensors.values():
+        if isinstance(tensor, Stored) and isinstance(tensor.file, LocalFile):
+            starts.setdefault(tensor.file.path, []).append(tensor.offset)
+    for path, offsets in starts.items():
+        fetch_pages(path, [(offset, offset + 1) for offset in offsets])
 
 
 def _places(tensors: Mapping[str, LazyTensor]) -> dict[str, object]:

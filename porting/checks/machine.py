@@ -16,7 +16,7 @@ from porting.options import Options
 from porting.pace import Pace, Reader
 from porting.plan.steps import Steps
 from porting.processes import ProcessGroup
-from porting.tensors import LazyTensor, worker_pool
+from porting.tensors import LazyTensor, Workers, worker_pool
 
 Task = Callable[[], object]
 
@@ -25,6 +25,8 @@ Task = Callable[[], object]
 class Following:
     reader: Reader
     step_by_name: Mapping[str, int]
+    tasks: int
+    """That share the processors."""
 
 
 _following: ContextVar[Following | None] = ContextVar("following", default=None)
@@ -57,7 +59,8 @@ def side_by_side(tasks: Sequence[Task], pace: Pace, step_by_name: Mapping[str, i
     with worker_pool(len(tasks) or 1) as threads:
         readers = [pace.new_reader() for _ in tasks]
         running = [
-            threads.submit(_follow, task, Following(reader, step_by_name)) for task, reader in zip(tasks, readers)
+            threads.submit(_follow, task, Following(reader, step_by_name, len(tasks)))
+            for task, reader in zip(tasks, readers)
         ]
         try:
             yield
@@ -70,6 +73,7 @@ def side_by_side(tasks: Sequence[Task], pace: Pace, step_by_name: Mapping[str, i
 class Machine:
     device: torch.device
     pool: Executor
+    threads: int
     processes: ProcessGroup
     options: Options
 
@@ -88,7 +92,12 @@ class Machine:
             torch.autocast("cpu", enabled=False),
             torch.autocast(device.type, enabled=False),
         ):
-            yield cls(device, pool, processes or ProcessGroup(), options)
+            yield cls(device, pool, threads, processes or ProcessGroup(), options)
+
+    @property
+    def workers(self) -> Workers:
+        following = _following.get()
+        return Workers(self.pool, -(-self.threads // following.tasks) if following else self.threads)
 
     def run_together(self, tasks: Sequence[Task], steps: Steps, stage: str) -> None:
         """On tensors that are all there. Several processes must keep one order, so they leave the tasks for later."""

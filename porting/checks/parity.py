@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from porting.checks.diagnosis import diagnosis, errors_by_layer
 from porting.checks.runs import Run
+from porting.errors import counted
 from porting.findings import Check
 from porting.forward import Batch, Sketch, Trace
 from porting.tensors import LazyTensor
@@ -19,6 +21,11 @@ TOLERANCE = 1e-4
 """Of the largest logit. Two right float32 passes differ by about 2e-6 of it."""
 KL_LIMITS = {torch.bfloat16: 1e-2, torch.float16: 1e-3}
 NEAR_TIE = 1e-4
+JITTER = 1e-5
+"""Some fifty times the rounding error of a product. It moves an ordinary token's logits by half the limit."""
+UNSTABLE_SHARE = 0.25
+UNSTABLE_LIMITS = 100
+"""A larger error is a fault on any token."""
 HUGE = 1e30
 """Stands for infinity, which JSON lacks."""
 VALUES_AT_ONCE = 1 << 20
@@ -69,16 +76,22 @@ class Comparison:
     precision: torch.dtype = torch.float32
 
     def of_runs(self, ours: Run, theirs: Run, batch: Batch) -> Verdict:
-        """Noise can tip a router between two experts, which looks like a fault. So a failure there is tried again."""
+        """A model can blow up rounding noise in two ways that look like a fault. So a failure is tried for both."""
         their_trace = theirs(batch, tries_idle_weights=True)
         our_trace = ours(batch, tries_idle_weights=True)
         verdict = self.of_traces(our_trace, their_trace)
-        if verdict.check.status == "passed" or not (our_trace.routed_layers or their_trace.routed_layers):
-            return verdict
-        with Routing() as routing:
-            our_trace = ours.again(batch, tries_idle_weights=True)
-            routing.followed = 0
-            return self.of_traces(our_trace, theirs.again(batch, tries_idle_weights=True))
+        if verdict.check.status == "failed" and (our_trace.routed_layers or their_trace.routed_layers):
+            with Routing() as routing:
+                our_trace = ours.again(batch, tries_idle_weights=True)
+                routing.followed = 0
+                their_trace = theirs.again(batch, tries_idle_weights=True)
+            verdict = self.of_traces(our_trace, their_trace)
+        if verdict.check.status == "failed" and verdict.check.measures:
+            unstable = _unstable_tokens(ours, batch, our_trace, their_trace)
+            if unstable is not None:
+                verdict = self.of_traces(_without(unstable, our_trace), _without(unstable, their_trace))
+                verdict.check.detail += f", but for {counted(int(unstable.sum()), 'token')} that float32 cannot settle"
+        return verdict
 
     def of_traces(self, ours: Trace, theirs: Trace) -> Verdict:
         if misfit := self._misfit(ours, theirs):
@@ -144,6 +157,30 @@ class Comparison:
                 )
 
 
+def _unstable_tokens(ours: Run, batch: Batch, our_trace: Trace, their_trace: Trace) -> torch.Tensor | None:
+    """The tokens that are over the limit, if they are few and jitter alone moves each of them further.
+
+    Far beyond the length that a model was trained on, attention can turn a last bit into a visible difference.
+    """
+    measures, errors = measure(our_trace.logits, their_trace.logits)
+    is_over = errors > measures["limit"]
+    is_slight = measures["max_error"] <= UNSTABLE_LIMITS * measures["limit"]
+    if not (is_slight and 0 < is_over.sum() <= UNSTABLE_SHARE * len(errors)):
+        return None
+    _, moved = measure(ours.again(batch, jitter=JITTER).logits, our_trace.logits)
+    return is_over if bool((moved >= errors)[is_over].all()) else None
+
+
+def _without(tokens: torch.Tensor, trace: Trace) -> Trace:
+    """An expert may have served only these tokens, so a routed model is then compared by value too."""
+    rest = copy.copy(trace)
+    rest.logits = trace.logits.flatten(0, -2)[~tokens][None]
+    rest.layers = {label: noted[~tokens] for label, noted in trace.layers.items() if len(noted) == len(tokens)}
+    if trace.routed_layers:
+        rest.used = set()
+    return rest
+
+
 def _agree(ours: Sketch, theirs: Sketch) -> bool:
     width = min(ours.values.shape[1], theirs.values.shape[1])
     mine, reference = ours.values[:, :width], theirs.values[:, :width]
@@ -152,7 +189,10 @@ def _agree(ours: Sketch, theirs: Sketch) -> bool:
 
 @dataclass
 class Routing(TorchFunctionMode):
-    """Records a pass's choices of experts. A later pass follows them where its own scores are all but tied."""
+    """Noise can tip a router between two experts.
+
+    This records a pass's choices of experts. A later pass follows them where its own scores are all but tied.
+    """
 
     choices: list[torch.Tensor] = field(default_factory=list)
     followed: int | None = None

@@ -15,7 +15,7 @@ PRODUCT_NOISE = 1e-6
 
 def where_rounded(exact: torch.Tensor, written: torch.Tensor) -> torch.Tensor | None:
     """Which written values are the rounding of the exact ones. None if all are."""
-    if same_bits(exact.to(written.dtype, memory_format=torch.contiguous_format), written):
+    if same_bits(exact if exact.dtype == written.dtype else exact.to(written.dtype), written):
         return None
     if not (exact.is_floating_point() and written.is_floating_point()):
         return exact == written

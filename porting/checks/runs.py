@@ -50,11 +50,11 @@ class Run:
         self._traces.append((batch, tries_idle_weights, trace))
         return trace
 
-    def again(self, batch: Batch, tries_idle_weights: bool = False) -> Trace:
+    def again(self, batch: Batch, tries_idle_weights: bool = False, jitter: float = 0) -> Trace:
         machine = self._machine
         advance = machine.progress(self._stage, sum(weight.nbytes for weight in set(self.weights.tensors.values())))
-        products = Products(machine.device, machine.pool, machine.processes, advance)
-        return self._compute(batch, ForwardPass(products, tries_idle_weights, self._tied_rows, self._reach))
+        products = Products(machine.device, machine.workers, machine.processes, advance)
+        return self._compute(batch, ForwardPass(products, tries_idle_weights, self._tied_rows, self._reach, jitter))
 
     def _reach(self, name: str) -> None:
         reach(self.weights.origins.get(name, [name]))

@@ -17,8 +17,7 @@ def _is_same(theirs: LazyTensor, ours: LazyTensor, same: Same, machine: Machine)
     """Of several processes, each compares its share of the blocks."""
     hardest_to_read = max(theirs, ours, key=lambda tensor: (tensor.by_columns, tensor.dtype.itemsize))
     ranges = machine.processes.own_share(list(blocks(hardest_to_read)))
-    compare_all = machine.pool.map if len(ranges) > 1 else map
-    return all(compare_all(lambda block: same(theirs.read(*block), ours.read(*block)), ranges))
+    return all(machine.workers.each(lambda block: same(theirs.read(*block), ours.read(*block)), ranges))
 
 
 def _pieces(name: str, theirs: LazyTensor, ours: LazyTensor) -> Iterator[tuple[str, LazyTensor, LazyTensor]]:

@@ -13,6 +13,7 @@ def main(may_be_launched: bool = False) -> NoReturn:
     """Only `python -m porting` joins a launcher's processes, since a training job's children inherit its variables."""
     # Importing torch and transformers makes a million objects. Collecting them, and tearing them down, takes a second.
     gc.set_threshold(2_000_000)
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy would start threads that spin, and we never use
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     from porting.cli.commands import run
 

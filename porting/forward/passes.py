@@ -21,8 +21,14 @@ class ForwardPass:
         tries_idle_weights: bool = False,
         tied_rows: int | None = None,
         reach: Callable[[str], None] = lambda name: None,
+        jitter: float = 0,
     ) -> None:
-        """A table of `tied_rows` rows or more is also the head, which uses all of it."""
+        """A table of `tied_rows` rows or more is also the head, which uses all of it.
+
+        `jitter` is a relative error that is put on each product, to see what the model makes of rounding.
+        """
+        self._jitter = jitter
+        self._random = torch.Generator().manual_seed(0)
         self.reach = reach
         """Call this with a weight's name before it is read. It may wait until the weight is written."""
         self.products = products
@@ -38,7 +44,11 @@ class ForwardPass:
 
     def linear(self, inputs: torch.Tensor, weight: LazyTensor) -> torch.Tensor:
         self._used.add(weight)
-        return self.products.linear(inputs, weight)
+        outputs = self.products.linear(inputs, weight)
+        if not self._jitter:
+            return outputs
+        noise = torch.randn(outputs.shape, generator=self._random, dtype=torch.float32, device="cpu")
+        return outputs * (1 + self._jitter * noise.to(self.device))
 
     def lookup_in_rows(self, shards: Sequence[LazyTensor], ids: torch.Tensor) -> torch.Tensor:
         """Each shard has a run of the table's rows, and answers for the ids among them."""

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from concurrent.futures import Executor
 
 import torch
 
 from porting.processes import ProcessGroup
-from porting.tensors import Adapted, Joined, LazyTensor, WithDelta
+from porting.tensors import Adapted, Joined, LazyTensor, WithDelta, Workers
 
-BLOCK_VALUES = 1 << 20
+BLOCK_VALUES = 1 << 21
 TALL_BLOCK_VALUES = 1 << 22
 FEWEST_VALUES_FOR_ONEDNN = 1 << 16
 
@@ -41,12 +40,12 @@ def _has_overlaid_rows(weight: LazyTensor) -> bool:
 
 class Products:
     def __init__(
-        self, device: torch.device, pool: Executor, processes: ProcessGroup, advance: Callable[[LazyTensor], None]
+        self, device: torch.device, workers: Workers, processes: ProcessGroup, advance: Callable[[LazyTensor], None]
     ) -> None:
         """`advance` hears of each matrix that was multiplied. Several processes share the blocks of one pass."""
         self._processes = processes
         self.device = device
-        self._pool = pool
+        self._workers = workers
         self._advance = advance
 
     def _widened(self, values: torch.Tensor) -> torch.Tensor:
@@ -92,7 +91,7 @@ class Products:
         if len(ranges) == 1:
             multiply(ranges[0])
             return outputs
-        list(self._pool.map(multiply, self._processes.own_share(ranges)))
+        self._workers.each(multiply, self._processes.own_share(ranges))
         return self._processes.summed(outputs)
 
     def _block(self, weight: LazyTensor, rows: slice) -> torch.Tensor:

@@ -66,12 +66,17 @@ class Weights:
         found = self._find(names)
         if found is None:
             raise KeyError(f"{self._prefix}{names[0]}")
-        self._pass.reach(found[1])
         return found
 
     def lazy(self, *names: str) -> LazyTensor:
         """Not yet read. It can be reshaped, transposed or cut, and given to `times`."""
         rank, full = self._located(names)
+        return rank.tensors[full]
+
+    def _matrix(self, names: Sequence[str]) -> LazyTensor:
+        """About to be read. Small tensors set no pace, since a reference may look at those in any order."""
+        rank, full = self._located(names)
+        self._pass.reach(full)
         return rank.tensors[full]
 
     def has(self, *names: str) -> bool:
@@ -93,7 +98,7 @@ class Weights:
 
     def product(self, x: Tensor, *names: str, turned: bool = False) -> Tensor:
         """Without the bias. A `turned` matrix is stored as [in, out]."""
-        matrix = self.lazy(*names)
+        matrix = self._matrix(names)
         return self.times(x, matrix.transpose() if turned else matrix)
 
     def linear(self, x: Tensor, *names: str, turned: bool = False) -> Tensor:
@@ -115,15 +120,15 @@ class Weights:
         return torch.stack(results).sum(0) + self.bias(*names)
 
     def lookup(self, ids: Tensor, *names: str) -> Tensor:
-        return self._pass.lookup_in_rows([self.lazy(*names)], ids)
+        return self._pass.lookup_in_rows([self._matrix(names)], ids)
 
     def lookup_in_rows(self, ids: Tensor, *names: str) -> Tensor:
         """Each rank holds some of the vocabulary."""
-        return self._pass.lookup_in_rows([rank.lazy(*names) for rank in self._holders(names)], ids)
+        return self._pass.lookup_in_rows([rank._matrix(names) for rank in self._holders(names)], ids)
 
     def lookup_in_columns(self, ids: Tensor, *names: str) -> Tensor:
         """Each rank holds some of the width."""
-        return self._pass.lookup_in_columns([rank.lazy(*names) for rank in self._holders(names)], ids)
+        return self._pass.lookup_in_columns([rank._matrix(names) for rank in self._holders(names)], ids)
 
     def mix_experts(
         self, x: Tensor, chosen: Tensor, shares: Tensor, experts: int, expert: Callable[[int, Tensor], Tensor]

@@ -6,7 +6,7 @@ from porting.tensors.copies import Agreed, Master, same_bits, same_but_for_round
 from porting.tensors.joining import Joined, join, paste
 from porting.tensors.lazy import LazyTensor, Shape, dtype_name, finite, raw_bytes, walk
 from porting.tensors.stored import Crc, Stored, stored
-from porting.tensors.threads import single_threaded, worker_pool
+from porting.tensors.threads import Workers, single_threaded, worker_pool
 
 __all__ = [
     "Adapted",
@@ -23,6 +23,7 @@ __all__ = [
     "Stored",
     "Sum",
     "WithDelta",
+    "Workers",
     "blocks",
     "dtype_name",
     "equal",

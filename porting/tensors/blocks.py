@@ -8,7 +8,7 @@ import torch
 
 from porting.tensors.lazy import LazyTensor, Shape
 
-BLOCK_BYTES = 2 << 20
+BLOCK_BYTES = 4 << 20
 TALL_BLOCK_BYTES = 16 << 20
 
 

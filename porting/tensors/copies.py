@@ -18,7 +18,8 @@ FEWEST_ROUNDED_VALUES = 32
 
 
 def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
-    ours, theirs = (np.frombuffer(raw_bytes(block.contiguous()), np.uint8) for block in (first, second))
+    word = np.uint8 if first.nbytes % 8 or second.nbytes % 8 else np.uint64
+    ours, theirs = (np.frombuffer(raw_bytes(block.contiguous()), word) for block in (first, second))
     return np.array_equal(ours, theirs)
 
 

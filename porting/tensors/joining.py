@@ -71,5 +71,6 @@ class Joined(LazyTensor):
             index = bisect.bisect_right(self.starts, position) - 1
             length = min(stop, self.starts[index + 1]) - position
             corner = replaced(start, self.axis, position - self.starts[index])
-            self.parts[index].fill(corner, out.narrow(self.axis, position - first, length))
+            part = out if length == stop - first else out.narrow(self.axis, position - first, length)
+            self.parts[index].fill(corner, part)
             position += length

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
 
+import numpy as np
 import torch
 
 from porting.errors import CheckFailed, ShapeError
@@ -21,8 +22,22 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+class _Memory:
+    """A contiguous tensor's bytes, for numpy. Each of torch's own views would hand Python's lock to another thread."""
+
+    def __init__(self, block: torch.Tensor) -> None:
+        self.owner = block
+        self.__array_interface__ = {
+            "data": (block.data_ptr(), False),
+            "shape": (block.nbytes,),
+            "typestr": "|u1",
+            "version": 3,
+        }
+
+
 def raw_bytes(block: torch.Tensor) -> memoryview:
-    return block.view(-1).view(torch.uint8).numpy().data
+    assert block.is_cpu and block.is_contiguous()
+    return np.asarray(_Memory(block)).data if block.nbytes else memoryview(bytearray())
 
 
 def finite(block: torch.Tensor) -> bool:

@@ -12,7 +12,7 @@ import torch
 from porting import limits
 from porting.errors import damaged
 from porting.storage import File
-from porting.tensors.lazy import LazyTensor, Shape, raw_bytes, row_major
+from porting.tensors.lazy import LazyTensor, Shape, raw_bytes, row_major, run_of
 
 TILE_BYTES = 2 << 20
 """Stays in the processor's cache while it is transposed or spread."""
@@ -75,16 +75,28 @@ class Stored(LazyTensor):
 
     def fill(self, start: Shape, out: torch.Tensor) -> None:
         offset = self.offset + sum(index * stride for index, stride in zip(start, self.strides)) * self.dtype.itemsize
+        size = tuple(out.shape)
+        if self._is_row_major and out.is_contiguous() and run_of(self.shape, start, size):
+            self._read_run(offset, out)
+            return
         axes = sorted((axis for axis, size in enumerate(out.shape) if size > 1), key=lambda axis: -self.strides[axis])
         in_file_order = out.as_strided([out.shape[axis] for axis in axes], [out.stride(axis) for axis in axes])
         self._gather(offset, tuple(self.strides[axis] for axis in axes), in_file_order)
+
+    @cached_property
+    def _is_row_major(self) -> bool:
+        return self.strides == row_major(self.shape)
+
+    def _read_run(self, offset: int, out: torch.Tensor) -> None:
+        data = raw_bytes(out)
+        self.file.read_into(offset, data)
+        self._show(offset, data)
 
     def _gather(self, offset: int, strides: Shape, out: torch.Tensor) -> None:
         """`strides` fall from the first axis to the last."""
         is_one_run = strides == row_major(out.shape)
         if is_one_run and out.is_contiguous():
-            self.file.read_into(offset, raw_bytes(out))
-            self._show(offset, out)
+            self._read_run(offset, out)
             return
         item, step = out.itemsize, strides[0]
         row = _span(out.shape[1:], strides[1:])
@@ -101,12 +113,12 @@ class Stored(LazyTensor):
                 self.file.read_into(start, raw_bytes(window))
             else:
                 window = torch.frombuffer(self.file.window(start, count * item), dtype=out.dtype)
-            self._show(start, window)
+            self._show(start, raw_bytes(window))
             _spread(window.as_strided(part.shape, strides), part)
 
-    def _show(self, offset: int, values: torch.Tensor) -> None:
+    def _show(self, offset: int, data: memoryview) -> None:
         for watcher in self.watchers:
-            watcher(offset, raw_bytes(values))
+            watcher(offset, data)
 
 
 def _spread(tile: torch.Tensor, out: torch.Tensor) -> None:

@@ -1,12 +1,16 @@
 """We share out whole blocks among threads. That is faster than torch's own threads, and gives the same bits."""
 
 import threading
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor, wait
 from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 _lock = threading.Lock()
 _callers_counts: list[int] = []
 """One entry for each call that is under way. All hold the count that the first one found."""
@@ -42,3 +46,21 @@ def worker_pool(threads: int) -> Iterator[ThreadPoolExecutor]:
             yield pool
         finally:
             pool.shutdown(cancel_futures=True)
+
+
+@dataclass(frozen=True)
+class Workers:
+    """The calling thread, and as many of a pool's as make `count`."""
+
+    pool: Executor
+    count: int
+
+    def each(self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+        """In no fixed order. A thread takes its whole share at once, since each handover costs as much as a block."""
+        count = min(self.count, len(items))
+        others = [self.pool.submit(lambda share: list(map(function, share)), items[n::count]) for n in range(1, count)]
+        try:
+            results = list(map(function, items[:: count or 1]))
+        finally:
+            wait(others)
+        return results + [result for other in others for result in other.result()]

@@ -143,7 +143,7 @@ def write_shard(
                 data = read(block.name, shard.tensors[block.name], block.start, block.size)
                 written.add(Span(block.offset, block.offset + len(data), zlib_ng.crc32(data)))
                 _write_at(file.fileno(), data, block.offset)
-                trail.after_write(block.name, file.fileno(), block.offset, len(data))
+                trail.after_write(block.name, folder / shard.name, len(data))
                 with lock:
                     advance(len(data))
         except BaseException:

@@ -1,32 +1,59 @@
-"""What becomes of written pages. They are sent to the disk at once, and freed when nobody will read them again."""
+"""What becomes of written pages. They go to the disk in the background, and are freed when nobody needs them."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Mapping, Sequence
+import threading
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path, PurePath
 
 from porting.pace import Pace
+from porting.storage.pages import free_pages
 from porting.tensors import LazyTensor, Stored
 from porting.tensors.coverage import Coverage, Span
 
-FREEING_INTERVAL = 64 << 20
-
-
-def _write_and_free(descriptor: int, start: int, stop: int) -> None:
-    """Dirty pages start on their way to the disk, and those that have reached it leave the cache."""
-    if hasattr(os, "posix_fadvise"):
-        os.posix_fadvise(descriptor, start, stop - start, os.POSIX_FADV_DONTNEED)
+OPEN_SHARDS = 8
+"""Earlier ones were freed long ago."""
+FLUSH_BYTES = 128 << 20
+MOST_UNFLUSHED_BYTES = 768 << 20
+"""Beyond this the writer waits for the disk, since a page that is used again is cheaper than a fresh one."""
 
 
 class Trail:
     """Behind a writer whom nobody follows."""
 
+    def __init__(self) -> None:
+        self._flusher = ThreadPoolExecutor(1)
+        self.flush_under_way: Future[None] | None = None
+        self._unflushed_bytes = 0
+        self._unflushed_files: set[Path] = set()
+        self._lock = threading.Lock()
+
     def before_write(self, name: str) -> None:
         pass
 
-    def after_write(self, name: str, descriptor: int, offset: int, length: int) -> None:
-        is_time_to_free = offset // FREEING_INTERVAL != (offset + length) // FREEING_INTERVAL
-        _write_and_free(descriptor, 0 if is_time_to_free else offset, offset + length)
+    def after_write(self, name: str, path: Path, length: int) -> None:
+        with self._lock:
+            self._unflushed_bytes += length
+            self._unflushed_files.add(path)
+            is_disk_busy = self.flush_under_way is not None and not self.flush_under_way.done()
+            if self._unflushed_bytes < (MOST_UNFLUSHED_BYTES if is_disk_busy else FLUSH_BYTES):
+                return
+            if self.flush_under_way:
+                self.flush_under_way.result()
+            self.flush_under_way = self._flusher.submit(self._flush_files, self._unflushed_files)
+            self._unflushed_bytes = 0
+            self._unflushed_files = set()
+
+    def _flush_files(self, paths: Iterable[Path]) -> None:
+        for path in paths:
+            with path.open("rb") as file:
+                os.fsync(file.fileno())
+            self._after_flush(path)
+
+    def _after_flush(self, path: Path) -> None:
+        free_pages(path, [(0, path.stat().st_size)])
 
     def was_written_earlier(self, tensors: Mapping[str, LazyTensor]) -> None:
         pass
@@ -42,19 +69,25 @@ class FollowedTrail(Trail):
         self, on_disk: Mapping[str, LazyTensor], steps: Sequence[Sequence[str]], read_again: Collection[str]
     ) -> None:
         """`read_again` are the tensors that the readers come back to at the end."""
+        super().__init__()
         self._on_disk = on_disk
         self._steps = steps
         self._read_again = read_again
         self._step_of = {name: step for step, names in enumerate(steps) for name in names}
-        self._passed: dict[str, Coverage] = {}
-        self.pace = Pace([sum(on_disk[name].nbytes for name in names) for names in steps], self._free)
+        self._passed: dict[PurePath, Coverage] = {}
+        self.pace = Pace([sum(on_disk[name].nbytes for name in names) for names in steps], self._mark_passed)
 
     def before_write(self, name: str) -> None:
         self.pace.wait_to_write(self._step_of[name])
 
-    def after_write(self, name: str, descriptor: int, offset: int, length: int) -> None:
-        _write_and_free(descriptor, offset, offset + length)
+    def after_write(self, name: str, path: Path, length: int) -> None:
         self.pace.wrote(self._step_of[name], length)
+        super().after_write(name, path, length)
+
+    def _after_flush(self, path: Path) -> None:
+        """This runs in the flusher's thread, so no reader waits for it."""
+        for passed_path, passed in list(self._passed.items())[-OPEN_SHARDS:]:
+            free_pages(passed_path, [(span.start, span.stop) for span in list(passed.spans)])
 
     def was_written_earlier(self, tensors: Mapping[str, LazyTensor]) -> None:
         for name, tensor in tensors.items():
@@ -63,16 +96,9 @@ class FollowedTrail(Trail):
     def stop(self) -> None:
         self.pace.stop()
 
-    def _free(self, step: int) -> None:
-        """All that was passed in these files, since some pages were still on their way the last time."""
-        paths = set()
+    def _mark_passed(self, step: int) -> None:
         for name in self._steps[step]:
             tensor = self._on_disk[name]
             if isinstance(tensor, Stored) and tensor.nbytes and name not in self._read_again:
-                paths.add(str(tensor.file.path))
-                passed = self._passed.setdefault(str(tensor.file.path), Coverage())
+                passed = self._passed.setdefault(tensor.file.path, Coverage())
                 passed.add(Span(tensor.offset, tensor.offset + tensor.nbytes))
-        for path in paths:
-            with open(path, "rb") as file:
-                for span in self._passed[path].spans:
-                    _write_and_free(file.fileno(), span.start, span.stop)

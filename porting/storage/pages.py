@@ -1,0 +1,25 @@
+"""Advice to the system on its cache of a local file's pages. Where it takes none, nothing happens."""
+
+import os
+from collections.abc import Iterable
+from pathlib import PurePath
+
+Ranges = Iterable[tuple[int, int]]
+
+
+def _advise(path: PurePath, ranges: Ranges, advice: str) -> None:
+    if not hasattr(os, "posix_fadvise"):
+        return
+    with open(path, "rb") as file:
+        for start, stop in ranges:
+            os.posix_fadvise(file.fileno(), start, stop - start, getattr(os, advice))
+
+
+def free_pages(path: PurePath, ranges: Ranges) -> None:
+    """Those that have not reached the disk yet stay."""
+    _advise(path, ranges, "POSIX_FADV_DONTNEED")
+
+
+def fetch_pages(path: PurePath, ranges: Ranges) -> None:
+    """These alone, and none around them."""
+    _advise(path, ranges, "POSIX_FADV_WILLNEED")

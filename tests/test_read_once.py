@@ -1,0 +1,108 @@
+"""The default run, checks and all, reads its source from the disk once and does not read the output back."""
+
+import os
+import threading
+from collections import Counter, OrderedDict
+
+import pytest
+from support import tiny, trained, write_meta, write_zero
+
+import porting
+from porting import pace
+from porting.checks.folder import FolderCheck
+from porting.storage.file import LocalFile
+
+PAGE = 4096
+LAYERS = 48
+
+
+class PageCache:
+    """The system's cache, with room for a part of the model. It counts the bytes that had to come from the disk."""
+
+    def __init__(self, monkeypatch, capacity):
+        self.pages, self.room, self.misses, self.lock = OrderedDict(), capacity // PAGE, Counter(), threading.Lock()
+        read_into, window, pwrite = LocalFile.read_into, LocalFile.window, os.pwrite
+
+        def counted_read(file, offset, buffer):
+            self.touch(os.stat(file.path).st_ino, offset, len(buffer), is_read=True)
+            read_into(file, offset, buffer)
+
+        def counted_window(file, offset, length):
+            self.touch(os.stat(file.path).st_ino, offset, length, is_read=True)
+            return window(file, offset, length)
+
+        def counted_write(descriptor, data, offset):
+            self.touch(os.fstat(descriptor).st_ino, offset, len(data), is_read=False)
+            return pwrite(descriptor, data, offset)
+
+        monkeypatch.setattr(LocalFile, "read_into", counted_read)
+        monkeypatch.setattr(LocalFile, "window", counted_window)
+        monkeypatch.setattr(os, "pwrite", counted_write)
+
+    def touch(self, inode, offset, length, is_read):
+        with self.lock:
+            for page in range(offset // PAGE, -(-(offset + length) // PAGE)):
+                if self.pages.pop((inode, page), None) is None and is_read:
+                    self.misses[inode] += PAGE
+                self.pages[inode, page] = True
+                if len(self.pages) > self.room:
+                    self.pages.popitem(last=False)
+
+    def share_missed(self, folder):
+        statuses = [path.stat() for path in folder.rglob("*") if path.is_file()]
+        return sum(self.misses[status.st_ino] for status in statuses) / sum(status.st_size for status in statuses)
+
+
+def deep_model(seed=0):
+    """Its matrices are small in value, since a pass is repeated for a model that blows up noise."""
+    model = tiny(seed=seed, num_hidden_layers=LAYERS, hidden_size=256, intermediate_size=768)
+    for parameter in model.parameters():
+        parameter.data *= 0.1
+    return model
+
+
+def meta(folder):
+    model = deep_model()
+    write_meta(folder / "base", model.state_dict(), model.config.to_dict() | {"rope_theta": 1e4}, ranks=2)
+    return {}
+
+
+def zero(folder):
+    model = deep_model()
+    write_zero(folder / "base", model.state_dict(), stage=3, world=2)
+    model.config.save_pretrained(folder / "base")
+    return {"dtype": "bf16"}
+
+
+def delta(folder):
+    deep_model().bfloat16().save_pretrained(folder / "base")
+    deep_model(seed=1).bfloat16().save_pretrained(folder / "delta")
+    return {"delta": folder / "delta"}
+
+
+def lora(folder):
+    deep_model().bfloat16().save_pretrained(folder / "base")
+    trained(deep_model(), folder / "lora", target_modules=["q_proj", "down_proj"])
+    return {"lora": folder / "lora"}
+
+
+def shares_missed(monkeypatch, tmp_path, write):
+    options = write(tmp_path / "inputs")
+    monkeypatch.setattr(pace, "LEAD_BYTES", 2 << 20)
+    cache = PageCache(monkeypatch, capacity=40 << 20)
+    assert porting.port(tmp_path / "inputs/base", tmp_path / "out", **options).logits_were_compared
+    return cache.share_missed(tmp_path / "inputs"), cache.share_missed(tmp_path / "out")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("write", [meta, zero, delta, lora])
+def test_a_source_larger_than_the_cache_is_read_once(monkeypatch, tmp_path, write):
+    of_source, of_output = shares_missed(monkeypatch, tmp_path, write)
+    assert 0.99 < of_source < 1.1 and of_output < 0.02
+
+
+@pytest.mark.slow
+def test_checks_that_wait_for_the_writers_end_would_read_both_again(monkeypatch, tmp_path):
+    monkeypatch.setattr(FolderCheck, "early_tasks", lambda check, on_disk: [])
+    of_source, of_output = shares_missed(monkeypatch, tmp_path, meta)
+    assert of_source > 1.5 and of_output > 0.5
