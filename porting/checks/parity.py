@@ -28,7 +28,27 @@ UNSTABLE_LIMITS = 100
 """A larger error is a fault on any token."""
 HUGE = 1e30
 """Stands for infinity, which JSON lacks."""
-VALUES_AT_ONCE = 1 << 20
+VALUES_AT_ONCE = 1 << 18
+
+
+def _log_totals(logits: torch.Tensor) -> torch.Tensor:
+    """What softmax divides each row by."""
+    parts = [part.double().logsumexp(-1) for part in logits.split(VALUES_AT_ONCE, -1)]
+    return torch.stack(parts).logsumexp(0)[:, None]
+
+
+def _measure_rows(ours: torch.Tensor, theirs: torch.Tensor) -> tuple[torch.Tensor, float, float]:
+    """Each row's largest error, the sum of their divergences, and their largest logit."""
+    our_totals, their_totals = _log_totals(ours), _log_totals(theirs)
+    errors = []
+    divergence = largest = 0.0
+    for mine, reference in zip(ours.split(VALUES_AT_ONCE, -1), theirs.split(VALUES_AT_ONCE, -1)):
+        mine, reference = mine.double(), reference.double()
+        errors.append(torch.where(mine == reference, 0, mine - reference).abs().amax(-1).nan_to_num(math.inf))
+        largest = max(largest, reference.nan_to_num(0, 0, 0).abs().max().item())
+        wanted = reference - their_totals
+        divergence += (wanted.exp() * (wanted - (mine - our_totals))).nansum().item()
+    return torch.stack(errors).amax(0), divergence, largest
 
 
 def measure(ours: torch.Tensor, theirs: torch.Tensor) -> tuple[dict[str, float], torch.Tensor]:
@@ -36,20 +56,12 @@ def measure(ours: torch.Tensor, theirs: torch.Tensor) -> tuple[dict[str, float],
     width = min(ours.shape[-1], theirs.shape[-1])
     step = max(1, VALUES_AT_ONCE // width)
     our_rows, their_rows = (logits[..., :width].reshape(-1, width).split(step) for logits in (ours, theirs))
-    errors = []
-    divergence = 0.0
-    scale = 1.0
-    for mine, reference in zip(our_rows, their_rows):
-        mine, reference = mine.double(), reference.double()
-        errors.append(torch.where(mine == reference, 0, mine - reference).abs().amax(-1).nan_to_num(math.inf))
-        scale = max(scale, reference.nan_to_num(0, 0, 0).abs().max().item())
-        wanted = reference.log_softmax(-1)
-        divergence += (wanted.exp() * (wanted - mine.log_softmax(-1))).nansum().item()
+    errors, divergences, largest = zip(*map(_measure_rows, our_rows, their_rows))
     by_token = torch.cat(errors)
     measures = {
         "max_error": by_token.max().item(),
-        "mean_kl": max(divergence, 0) / len(by_token),
-        "limit": TOLERANCE * scale,
+        "mean_kl": max(sum(divergences), 0) / len(by_token),
+        "limit": TOLERANCE * max(1.0, *largest),
     }
     return {key: min(value, HUGE) for key, value in measures.items()}, by_token
 

@@ -36,10 +36,11 @@ TELLING_TOKENS = 32
 """Of text, to tell a right model from one that is slightly wrong."""
 FAR_SHARE = 4
 """One token in this many lies far from the others, where a wrong RoPE scale shows."""
-FEWEST_TOKENS = 8
+FEWEST_TOKENS = 4
+BEGINNING_TOKENS = 8
 DATASET_TOKENS = 256
 MOST_LOGITS = 1 << 24
-"""A batch is shortened for a vocabulary that would give more."""
+"""A batch is shortened for a vocabulary that would give more. A probe, whose logits several passes keep, gets half."""
 CAUSAL = ("AutoModelForCausalLM", "AutoModelForImageTextToText")
 PER_TOKEN = ("input_ids", "attention_mask", "position_ids", "decoder_input_ids")
 
@@ -70,7 +71,7 @@ class Probe:
         """The first few tokens of a causal model's text, whose logits do not depend on the rest. Else the whole."""
         if "position_ids" not in self.batch:
             return self.batch
-        return {name: self.batch[name][:, :FEWEST_TOKENS] for name in PER_TOKEN if name in self.batch}
+        return {name: self.batch[name][:, :BEGINNING_TOKENS] for name in PER_TOKEN if name in self.batch}
 
 
 def _placeholders(model: MetaModel) -> dict[str, LazyTensor]:
@@ -132,6 +133,7 @@ class Prober:
             return None
         if text is None:
             most = SMALL_MODELS_TOKENS if self.is_small else LARGE_MODELS_TOKENS
+            most = min(most, max(FEWEST_TOKENS, MOST_LOGITS // 2 // self.vocabulary))
         ids, is_text = self._ids(text or SAMPLE, most)
         if not self.is_causal and isinstance(end := getattr(self.config, "eos_token_id", None), int):
             ids = [*(number for number in ids[:-1] if number != end), min(end, self.vocabulary - 1)]  # heads pool there
@@ -167,7 +169,7 @@ class Prober:
             yield from filter(None, (self._with_image(text, image) for image in media.images(self.config, self.takes)))
         decoder = {}
         if "decoder_input_ids" in self.takes and self.vocabulary:
-            decoder["decoder_input_ids"] = torch.tensor([self._ids(SAMPLE, FEWEST_TOKENS)[0]])
+            decoder["decoder_input_ids"] = torch.tensor([self._ids(SAMPLE, BEGINNING_TOKENS)[0]])
         for medium in (*media.images(self.config, self.takes), *media.sounds(self.config, self.takes)):
             if text is None:
                 yield Probe({**medium, **decoder})

@@ -14,6 +14,7 @@ def main(may_be_launched: bool = False) -> NoReturn:
     # Importing torch and transformers makes a million objects. Collecting them, and tearing them down, takes a second.
     gc.set_threshold(2_000_000)
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy would start threads that spin, and we never use
+    os.environ.setdefault("HF_DEACTIVATE_ASYNC_LOAD", "1")  # the load check reads no values, so threads only contend
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     from porting.cli.commands import run
 

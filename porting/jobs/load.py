@@ -16,15 +16,17 @@ from porting.modeling.config import build_config
 from porting.modeling.loading import load_from_tensors
 from porting.options import Options, PathLike
 from porting.plan import Plan, Planner
-from porting.tensors import LazyTensor, blocks, raw_bytes
-from porting.writer.shards import BlockReader
+from porting.tensors import LazyTensor, Shape, Workers, blocks, worker_pool
+from porting.writer.shards import fill_checked
 
 
 class StateDict(Mapping[str, torch.Tensor]):
     """Reads a tensor each time that it is asked for, and keeps none."""
 
-    def __init__(self, tensors: Mapping[str, LazyTensor], audit: Audit | None = None) -> None:
-        self._tensors, self._audit = tensors, audit
+    def __init__(self, tensors: Mapping[str, LazyTensor], threads: int, audit: Audit | None = None) -> None:
+        self._tensors = tensors
+        self._threads = threads
+        self._audit = audit
         self._lock = threading.Lock()
 
     def __getitem__(self, name: str) -> torch.Tensor:
@@ -37,13 +39,15 @@ class StateDict(Mapping[str, torch.Tensor]):
         return tensor
 
     def _read(self, name: str) -> torch.Tensor:
-        lazy, read = self._tensors[name], BlockReader(scan=True)
+        lazy = self._tensors[name]
         tensor = torch.empty(lazy.shape, dtype=lazy.dtype, device="cpu")
-        unfilled = raw_bytes(tensor)
-        for block in blocks(lazy):
-            data = read(name, lazy, *block)
-            unfilled[: len(data)] = data
-            unfilled = unfilled[len(data) :]
+
+        def fill(block: tuple[Shape, Shape]) -> None:
+            start, size = block
+            fill_checked(name, lazy, start, tensor[tuple(slice(at, at + n) for at, n in zip(start, size))], scan=True)
+
+        with worker_pool(self._threads) as pool:
+            Workers(pool, self._threads).each(fill, list(blocks(lazy)))
         return tensor
 
     def __contains__(self, name: object) -> bool:
@@ -70,7 +74,7 @@ def state_dict(source: PathLike, options: Options) -> StateDict:
     plan = _settled(inputs)
     with SourceCheck.watching(inputs, ()) as source_check:
         source_check.result()
-    return StateDict(_stored(plan), source_check.audit)
+    return StateDict(_stored(plan), inputs.threads, source_check.audit)
 
 
 def load(source: PathLike, options: Options) -> Any:
@@ -79,6 +83,8 @@ def load(source: PathLike, options: Options) -> Any:
     config = build_config(plan.architecture.model_class.config_class, config_of(plan))
     tensors = _stored(plan)
     with SourceCheck.watching(inputs, tensors.values()) as source_check:
-        model = load_from_tensors(plan.architecture, config, StateDict(tensors), plan.dtype, plan.files.generation)
+        model = load_from_tensors(
+            plan.architecture, config, StateDict(tensors, inputs.threads), plan.dtype, plan.files.generation
+        )
         source_check.result()
     return model

@@ -79,6 +79,17 @@ def lay_out(tensors: Mapping[str, LazyTensor], limit: int) -> tuple[list[Shard],
     return shards, index if split.is_sharded else {}
 
 
+def fill_checked(name: str, tensor: LazyTensor, start: Shape, block: torch.Tensor, scan: bool) -> None:
+    try:
+        tensor.fill(start, block)
+    except CheckFailed as error:
+        raise CheckFailed(f"{name}: {error}") from error
+    if scan and not finite(block):
+        raise CheckFailed(
+            f"{name} holds a NaN or an infinity. The run diverged or a file is damaged: try an earlier step."
+        )
+
+
 class BlockReader:
     """Reads blocks into one buffer, and checks them."""
 
@@ -90,14 +101,7 @@ class BlockReader:
         if length > len(self._buffer):
             self._buffer = self._buffer.new_empty(length)
         block = self._buffer[:length].view(tensor.dtype).view(size)
-        try:
-            tensor.fill(start, block)
-        except CheckFailed as error:
-            raise CheckFailed(f"{name}: {error}") from error
-        if self._scan and not finite(block):
-            raise CheckFailed(
-                f"{name} holds a NaN or an infinity. The run diverged or a file is damaged: try an earlier step."
-            )
+        fill_checked(name, tensor, start, block, self._scan)
         return raw_bytes(block)
 
 
