@@ -4,6 +4,7 @@ The server is SeaweedFS's `weed`, which must be on the PATH. As a script: python
 """
 
 import asyncio
+import json
 import os
 import shutil
 import socket
@@ -12,6 +13,9 @@ import sys
 import threading
 import time
 from contextlib import contextmanager
+from functools import partial
+
+from timing import PORT, UNTRAINED, Usage, make, medians, print_head, print_row, run, size_of
 
 URL = "s3://bucket/run"
 DELAY_SECONDS = 0.03
@@ -32,7 +36,7 @@ taken = set()
 class Proxy:
     def __init__(self, upstream):
         self.upstream, self.port = upstream, free_port()
-        self.sent = self.requests = 0
+        self.sent = 0
         threading.Thread(target=asyncio.run, args=(self.serve(),), daemon=True).start()
 
     async def serve(self):
@@ -49,7 +53,6 @@ class Proxy:
                 if not is_request:
                     self.sent += len(data)
                 elif data.startswith(METHODS):
-                    self.requests += 1
                     await asyncio.sleep(DELAY_SECONDS)
                 writer.write(data)
                 await writer.drain()
@@ -103,6 +106,37 @@ def copy(direction, folder):
         path = folder / entry["Key"].removeprefix("run/")
         path.parent.mkdir(parents=True, exist_ok=True)
         client.download_file("bucket", entry["Key"], str(path))
+
+
+def _fetching(lines, proxy, folders):
+    """Its bytes read are those that the server sent."""
+    for folder in folders:
+        shutil.rmtree(folder, ignore_errors=True)
+    os.sync()
+    proxy.sent = 0
+    steps = [run(line, variables(proxy.port)) for line in lines]
+    return Usage(sum(step.seconds for step in steps), max(step.megabytes for step in steps), 0, proxy.sent)
+
+
+def measure(options):
+    """ZeRO-3 read in place, against downloading all of it first."""
+    source, output = options.work / "input", options.work / "ours"
+    make("zero3", source, options.billions[0])
+    title, flags = f"ZeRO-3, {options.billions[0]:g}B, {size_of(source) / 1e9:.1f} GB", ["--dtype", "bf16"]
+    download = [sys.executable, __file__, "download", source]
+    ways = {
+        "In place, default run": [[*PORT, URL, output, *flags, UNTRAINED]],
+        "In place, unchecked": [[*PORT, URL, output, *flags, "--no-verify"]],
+        "Download with boto3, then unchecked": [download, [*PORT, source, output, *flags, "--no-verify"]],
+    }
+    with serving(options.work / "bucket") as (proxy, direct):
+        run([sys.executable, __file__, "upload", source], variables(direct))
+        sides = {way: partial(_fetching, lines, proxy, (source, output)) for way, lines in ways.items()}
+        usages = medians(sides, options.rounds)
+    masters = 4 * json.loads((output / "port_report.json").read_text())["parameters"]
+    print_head(title, "Time and memory", "Fetched, for each byte of master weights")
+    for way, usage in usages.items():
+        print_row(way, usage, f"{usage.bytes_read / masters:.3f}")
 
 
 if __name__ == "__main__":

@@ -7,18 +7,18 @@ def draw(rows, path):
     figure = Figure(figsize=(10, 4.4), layout="constrained")
     speed, memory = figure.subplots(1, 2, sharey=True)
     places = range(len(rows))
-    for shift, key, label in ((-0.2, "ours", "--no-verify"), (0.2, "checked", "default checks")):
+    for shift, key, label in ((-0.2, "default", "default run"), (0.2, "unchecked", "--no-verify")):
         for axes, measure in ((speed, "seconds"), (memory, "megabytes")):
-            ratios = [row["peer"][measure] / row[key][measure] for row in rows]
+            ratios = [getattr(row.sides["peer"], measure) / getattr(row.sides[key], measure) for row in rows]
             bars = axes.barh([place + shift for place in places], ratios, 0.38, label=label)
             axes.bar_label(bars, fmt="%.1f", padding=2, fontsize=8)
     speed.axvline(1, color="grey", linewidth=0.8)
-    speed.set_yticks(places, [row["title"] for row in rows])
+    speed.set_yticks(places, [row.title for row in rows])
     speed.invert_yaxis()
     speed.set_xlabel("times faster than the peer")
     memory.set_xlabel("times less peak memory")
     figure.legend(*speed.get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False)
-    figure.suptitle(f"{rows[0]['billions']:g}B parameters; the peers check nothing")
+    figure.suptitle(f"{rows[0].billions:g}B parameters; the peers check nothing")
     for axes in (speed, memory):
         axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=110)

@@ -39,6 +39,8 @@ def shapes_of(folder, name, sizes):
 
 def values(name, shape, dtype=torch.bfloat16):
     count = math.prod(shape)
+    if count >= len(POOL):
+        return POOL.to(dtype).repeat(count // len(POOL) + 1)[:count].view(shape)
     start = zlib.crc32(name.encode()) % (len(POOL) - count)
     return (POOL[start : start + count].view(shape) + ("norm" in name)).to(dtype)
 
@@ -99,8 +101,8 @@ def metas_shapes(sizes):
     return {name + ".weight": shape for name, shape in shapes.items()}
 
 
-def meta(folder, billions, ranks=2):
-    sizes = llama(billions)
+def meta(folder, billions, ranks=2, sizes=None):
+    sizes = sizes or llama(billions)
     for rank in range(ranks):
         state = {}
         for name, shape in metas_shapes(sizes).items():
@@ -256,11 +258,31 @@ def hollow(folder, billions, sizes=None):
         torch.save({name: torch.empty(shape) for name, shape in shapes.items()}, folder / "pytorch_model.bin")
 
 
-def one_large_tensor(folder, gigabytes):
-    hollow(folder, 0, llama(0.1) | {"vocab_size": round(gigabytes * 1e9 / 2 / llama(0.1)["hidden_size"])})
+def large_vocabulary(folder, millions):
+    hollow(folder, 0, llama(0.1) | {"vocab_size": round(millions * 1e6)})
+
+
+def large_vocabulary_in_ranks(folder, millions):
+    """Under a map, so that both sides have a pass and keep their logits."""
+    meta(folder, 0, sizes=llama(0.01) | {"vocab_size": round(millions * 1e6)})
+
+
+def real_shape(folder, _):
+    """Qwen3-1.7B's sizes, saved by FSDP, with SmolLM2's tokenizer."""
+    sizes = {"vocab_size": 151936, "hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 28}
+    fsdp(folder, 0, "Qwen3ForCausalLM", sizes | {"num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 128})
+    transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M").save_pretrained(folder)
+
+
+def main(kind, folder, size):
+    folder.mkdir(parents=True)
+    if kind.startswith("zero"):
+        zero(folder, size, stage=int(kind[-1]))
+    else:
+        globals()[kind](folder, size)
+    if not (folder / "tokenizer.json").exists():
+        shutil.copy(TOKENIZER, folder / "base" if (folder / "base").exists() else folder)
 
 
 if __name__ == "__main__":
-    kind, folder, size = sys.argv[1], Path(sys.argv[2]), float(sys.argv[3])
-    folder.mkdir(parents=True)
-    zero(folder, size, int(kind[-1])) if kind.startswith("zero") else globals()[kind](folder, size)
+    main(sys.argv[1], Path(sys.argv[2]), float(sys.argv[3]))

@@ -26,20 +26,22 @@ class Job:
     framework_writes_input: bool = False
     largest: float = 4
     """In billions of parameters: what the peer can hold in 24 GB."""
+    needed_for_each_byte: int = 0
+    """Of the output. A job that says it is also run with a small page cache."""
 
 
 ZERO = "-m deepspeed.utils.zero_to_torch {i} {o} --dtype bf16"
 FASTCHAT = "{fastchat} --base-model-path {i}/base --delta-path {i}/delta --target-model-path {o}"
 ACCELERATE = "-m accelerate.commands.merge {i}/pytorch_model_fsdp_0 {o}"
 JOBS = {
-    "zero3": Job("ZeRO-3, 8 ranks, to bf16", "{i} {o} --dtype bf16", "deepspeed", ZERO),
+    "zero3": Job("ZeRO-3, 8 ranks, to bf16", "{i} {o} --dtype bf16", "deepspeed", ZERO, needed_for_each_byte=2),
     "zero2": Job("ZeRO-2, 8 ranks, to bf16", "{i} {o} --dtype bf16", "deepspeed", ZERO, largest=2.5),
-    "meta": Job("Meta, 2 ranks", "{i} {o}", "transformers-4.47", "{peers} meta {i} {o}"),
+    "meta": Job("Meta, 2 ranks", "{i} {o}", "transformers-4.47", "{peers} meta {i} {o}", needed_for_each_byte=1),
     "mindspore": Job("MindSpore", "{i} {o}", "mindspore", "{peers} mindspore {i} {o}", True),
     "paddle": Job("Paddle, 4 ranks", "{i} {o}", "paddle", "{peers} paddle {i} {o}", True),
-    "delta": Job("Delta", "{i}/base {o} --delta {i}/delta", "fastchat", FASTCHAT),
+    "delta": Job("Delta", "{i}/base {o} --delta {i}/delta", "fastchat", FASTCHAT, needed_for_each_byte=2),
     "megatron": Job("Megatron torch_dist", "{i} {o}", "transformers-5", "{peers} megatron {i} {o}"),
-    "fsdp": Job("FSDP, 8 ranks", "{i} {o}", "transformers-5", ACCELERATE),
+    "fsdp": Job("FSDP, 8 ranks", "{i} {o}", "transformers-5", ACCELERATE, needed_for_each_byte=1),
     "moe": Job("MoE from FSDP", "{i} {o}", "transformers-5", "{peers} moe {i} {o}"),
     "lora": Job("LoRA merge", "{i}/base {o} --lora {i}/lora", "transformers-5", "{peers} lora {i} {o}"),
 }
