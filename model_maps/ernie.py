@@ -38,7 +38,7 @@ predicts_ahead = partial(Drop, reason="multi-token prediction, which transformer
 
 def stacks_qkv(facts: Facts) -> bool:
     """Otherwise the fused rows go key/value head by key/value head."""
-    return to.heads(facts) != to.kv_heads(facts) and facts.has("ernie.embed_tokens")
+    return to.heads(facts) != to.kv_heads(facts) and facts.has("ernie.{rest}")
 
 
 def mtp_projection_is_cut(facts: Facts) -> bool:
@@ -103,9 +103,9 @@ ERNIE = Dialect(
     predicts_ahead("{model}.mtp_linear_proj.{n}", ranks=OUTPUTS, when=mtp_projection_is_cut),
     predicts_ahead((MTP + "{norm}", "{model}.mtp_linear_proj.{n}", "{model}.mtp_emb_norm.{n}", "{model}.mtp_hidden_norm.{n}"), ranks=COPIES),
     about="ERNIE 4.5, dense and MoE, from Paddle",
-    recognises=lambda facts: paddle.family(facts).startswith("ernie") and facts.has("{model}.embed_tokens"),
+    recognises=lambda facts: paddle.family(facts).startswith("ernie") and facts.has(LAYER + "{rest}"),
     architecture=Derived(lambda facts: "Ernie4_5_MoeForCausalLM" if facts.has(LAYER + "mlp.gate") else "Ernie4_5ForCausalLM"),
-    known_by=[TensorNames("paddle", "ernie.{rest}")],
+    known_by=[TensorNames("paddle", "ernie.{rest}"), paddle.TURNED],
     reference=forward,
     rank_count=paddle.rank_count,
     config={

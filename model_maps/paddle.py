@@ -1,6 +1,6 @@
 """What Paddle's Llama, Qwen2 and ERNIE share: transformers' names under another prefix, stored as [in, out]."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch import Tensor
 from model_maps import decoder as to
 from model_maps.positions import window_for
 from porting.reference import Params, Weights, attention, rms_norm, split_fused, split_heads, swiglu
-from porting.rules import Cut, Derived, Facts, Fused, Read, Rule, Transposed
+from porting.rules import Cut, Derived, Facts, Fused, Read, Rule, TensorShapes, Transposed
 
 LAYER = "{model}.layers.{n}."
 T = Transposed()
@@ -79,11 +79,26 @@ KNOWN = "rope_theta quantization_config attention_bias mlp_bias"
 """Paddle writes a quantization_config for every model. Quantised tensors are known by their names."""
 
 
+def lies_turned(shapes: Mapping[str, tuple[int, ...]]) -> bool:
+    """torch stores the last matrix of an MLP as [hidden, inner]."""
+    for name, shape in shapes.items():
+        if name.endswith(".layers.0.mlp.down_proj.weight") and len(shape) == 2:
+            hidden = shapes.get(name.replace("mlp.down_proj", "input_layernorm"))
+            return shape[1:] == hidden != shape[:1]
+    return False
+
+
+TURNED = TensorShapes("paddle", lies_turned)
+
+
 def family(facts: Facts) -> str:
     """`llama`, `qwen2`, `ernie4_5` and so on."""
     if facts.framework != "paddle":
         return ""
-    return str(facts.settings.get("model_type") or next(iter(facts.names("{model}.embed_tokens")), "").split(".")[0])
+    return str(
+        facts.settings.get("model_type")
+        or next(iter(facts.names("{model}.embed_tokens", LAYER + "{rest}")), "").split(".")[0]
+    )
 
 
 def rank_count(facts: Facts) -> int | None:

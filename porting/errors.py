@@ -83,7 +83,10 @@ def shortened(value: object, most: int = 200) -> str:
     text = " ".join(str(value).split())
     if len(text) <= most:
         return text
-    whole_words, _, _ = text[:most].rpartition(" ")
+    word_end = text.find(" ", most, 2 * most)
+    if word_end < 0 and len(text) <= 2 * most:
+        return text
+    whole_words = text[:word_end] if word_end >= 0 else text[:most].rpartition(" ")[0]
     return f"{whole_words or text[:most]} ..."
 
 

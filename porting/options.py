@@ -31,7 +31,7 @@ class ReadOptions(Watched, total=False):
     tag: str | None
     config: PathLike | None
     delta: PathLike | None
-    lora: PathLike | None
+    lora: PathLike | Sequence[PathLike] | None
     map: PathLike | None
     set: Mapping[str, Any]
     drop: Sequence[str]
@@ -95,7 +95,7 @@ class Options:
     tag: str | None = None
     config: PathLike | None = None
     delta: PathLike | None = None
-    lora: PathLike | None = None
+    lora: Sequence[PathLike] = ()
     map: PathLike | None = None
     set: Mapping[str, Any] = field(default_factory=dict)
     drop: Sequence[str] = ()
@@ -132,6 +132,7 @@ class Options:
         if {"dtype", "torch_dtype"} & self.set.keys():
             raise BadInput("The config's dtype follows the weights. Use --dtype in place of that --set.")
         self.drop, self.ignore_setting = _listed(self.drop), _listed(self.ignore_setting)
+        self.lora = _listed(self.lora or ())
         self.tag = None if self.tag is None else str(self.tag)
         self.shard_bytes = _bytes(self.max_shard_size)
         if self.workers is not None and self.workers < 1:
@@ -151,8 +152,8 @@ class Options:
             self.progress(stage, done, total)
 
 
-def _listed(names: Sequence[str]) -> list[str]:
-    return [names] if isinstance(names, str) else list(names)
+def _listed(given: Any) -> list[Any]:
+    return [given] if isinstance(given, str | os.PathLike) else list(given)
 
 
 def _bytes(size: int | str) -> int:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from porting.errors import shortened
 from porting.options import Options
 
 
@@ -23,7 +24,7 @@ class UnknownSettings:
                 self.set_aside[name] = "unknown, so the reference check decides"
             else:
                 self.problems.append(
-                    f"{label} records {name} = {value!r:.200}. That may change what the model computes, and no map "
-                    "knows it. Give --reference with logits from the code that trained it. If the setting does not "
-                    f"change the model, pass --ignore-setting {name}."
+                    f"{label} records {name} = {shortened(repr(value))}. That may change what the model computes, "
+                    "and no map knows it. Give --reference with logits from the code that trained it. "
+                    f"If the setting does not change the model, pass --ignore-setting {name}."
                 )

@@ -13,6 +13,7 @@ from porting.errors import BadInput, MapError, ShapeError, some
 from porting.rules import Dialect, Facts
 from porting.sources.base import Rank, RawCheckpoint, Tensors
 from porting.storage import first_with
+from porting.storage.text import with_numbers
 from porting.tensors import LazyTensor, dtype_name
 
 QUANTISED = {
@@ -58,9 +59,9 @@ def join_ranks(
 
 
 def _with_own_settings(given: Settings, raw: RawCheckpoint) -> Settings:
-    settings = given.with_level(Level.RECORDED, raw.settings)
+    settings = given.with_level(Level.RECORDED, raw.settings and with_numbers(raw.settings))
     if folder := first_with(raw.side_folders, "config.json"):
-        settings = settings.with_level(Level.CONFIG_FILE, folder.settings("config.json"))
+        settings = settings.with_level(Level.CONFIG_FILE, with_numbers(folder.settings("config.json")))
     if raw.took_config:
         settings = settings.with_level(Level.CONFIG_OPTION, None)
     return settings

@@ -43,6 +43,7 @@ class Change(Enum):
     FROM_DELTA = "from the delta"
     LORA_MERGED = "merged with the LoRA"
     FROM_ADAPTER = "from the adapter's files"
+    ROWS_TRAINED = "with the adapter's trained tokens"
     TIED = "tied"
 
 

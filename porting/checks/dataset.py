@@ -5,13 +5,30 @@ import os
 from itertools import islice
 from pathlib import Path
 
+import fsspec
+
 from porting.errors import BadInput, EnvironmentFailure, cause_of
 from porting.options import PathLike
 from porting.storage.buckets import URL
 
-FILE_KINDS = {".txt": "text", ".md": "text", ".jsonl": "json", ".json": "json", ".csv": "csv", ".parquet": "parquet"}
+FILE_KINDS = {
+    ".txt": "text",
+    ".md": "text",
+    ".jsonl": "json",
+    ".json": "json",
+    ".csv": "csv",
+    ".tsv": "csv",
+    ".parquet": "parquet",
+}
 MOST_ROWS = 200
 MOST_CHARACTERS = 5000
+
+
+def _separator(table: PathLike) -> str:
+    """The one that the header has most of. Spreadsheets write semicolons in many countries."""
+    with fsspec.open(os.fspath(table), expand=False) as file:
+        header = file.readline()
+    return max(",;\t", key=lambda separator: header.count(separator.encode()))
 
 
 def dataset_text(name: PathLike) -> str:
@@ -23,9 +40,11 @@ def dataset_text(name: PathLike) -> str:
     try:
         if path.is_file() or URL.fullmatch(os.fspath(name)):
             kind = FILE_KINDS.get(path.suffix.lower(), "text")
-            encoding = {"encoding": "utf-8-sig"} if kind in ("text", "csv") else {}
+            form = {"encoding": "utf-8-sig"} if kind in ("text", "csv") else {}
+            if kind == "csv":
+                form["sep"] = _separator(name)
             file = glob.escape(str(path.absolute())) if path.is_file() else name
-            splits = datasets.load_dataset(kind, data_files=file, streaming=True, **encoding)
+            splits = datasets.load_dataset(kind, data_files=file, streaming=True, **form)
         else:
             splits = datasets.load_dataset(*os.fspath(name).split(":", 1), streaming=True)
         held_out = [key for key in ("test", "validation") if key in splits]

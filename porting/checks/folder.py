@@ -19,7 +19,7 @@ from porting.errors import BadInput, MapError, PortError, cause_of, place_of, so
 from porting.findings import Check
 from porting.modeling.config import build_config
 from porting.modeling.loading import load_without_weights
-from porting.modeling.meta_model import MetaModel
+from porting.modeling.meta_model import FOR_TRAINING_ALONE, MetaModel
 from porting.plan import Plan, Planner
 from porting.rules.blame import CORE_AND_TORCH
 from porting.rules.provenance import Basis
@@ -135,6 +135,8 @@ def _load(path: Path, plan: Plan, found: Plan | None) -> tuple[Any, Check]:
         module, faults = load_without_weights(path, architecture, config)
     except Exception as error:  # a model's own code may raise anything
         return None, Check("load", "failed", f"{architecture.auto_class} cannot load it: {cause_of(error)}")
+    if needed := [name for name in faults.pop("missing_keys", ()) if not FOR_TRAINING_ALONE.fullmatch(name)]:
+        faults["missing_keys"] = needed
     if type(module).__name__ != architecture.name:
         faults["another class"] = [type(module).__name__]
     if faults:

@@ -32,13 +32,15 @@ FLAGS = {
     "tokenizer": _text("PATH_OR_REPO", "The model's tokenizer, if none lies with the source.", "--tokenizer"),
     "vision_tower": _text("PATH_OR_REPO", "LLaVA's CLIP model.", "--vision-tower"),
     "delta": _text("PATH_OR_REPO", "A delta to add; SOURCE is then its base.", "--delta"),
-    "lora": _text("PATH_OR_REPO", "A LoRA adapter to merge; SOURCE is then its base.", "--lora"),
+    "lora": _texts(
+        "PATH_OR_REPO", "A LoRA adapter to merge; SOURCE is then its base. Several apply in order.", "--lora"
+    ),
     "tag": _text("STEP", "Which step of a run. Default: the latest.", "--tag", "-t"),
     "revision": _text("REVISION", "Of a SOURCE on the Hub.", "--revision"),
     "subfolder": _text("FOLDER", "Inside SOURCE.", "--subfolder"),
     "map": _text("NAME_OR_FILE", "Another map than the detected one, or your own.", "--map"),
     "set": _texts("KEY=VALUE", "A config value or source fact that the files lack or get wrong.", "--set"),
-    "drop": _texts("GLOB", "Source tensors or files that are no part of the model.", "--drop"),
+    "drop": _texts("GLOB", "Source tensors or files to leave out.", "--drop"),
     "ignore_setting": _texts(
         "NAME", "A recorded setting that no map knows and that changes nothing.", "--ignore-setting"
     ),

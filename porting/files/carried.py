@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
 
-from porting.errors import BadInput, reading
+from porting.errors import BadInput, reading, shortened
 from porting.model_files import LICENCE
 from porting.sources.base import RawCheckpoint
 from porting.storage import File, Folder, first_with
@@ -39,8 +39,9 @@ def sentence_modules(folder: Folder, model_folder: Folder) -> Iterator[tuple[str
         is_the_model = (folder / path).path == model_folder.path
         if not kind.startswith("sentence_transformers.") or (is_the_model and path not in ("", ".")):
             raise BadInput(
-                f"{folder}/{MODULES}: the module {kind!r:.100} in {path!r:.100} has code of its own or holds the model "
-                f"itself, so it cannot come along. To port the model without its modules, pass --drop {MODULES}."
+                f"{folder}/{MODULES}: the module {shortened(kind)!r} in {shortened(path)!r} has code of its own "
+                "or holds the model itself, so it cannot come along. "
+                f"To port the model without its modules, pass --drop {MODULES}."
             )
         if not is_the_model:
             yield from _module_files(folder, PurePosixPath(folder.confined(path)))

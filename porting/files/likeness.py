@@ -46,14 +46,19 @@ def _first_values(tensors: Mapping[str, LazyTensor]) -> list[torch.Tensor]:
     return [matrix.reshape([-1]).read((0,), (FIRST_VALUES,)).float() for matrix in matrices]
 
 
-def _begin_alike(ours: Mapping[str, LazyTensor], theirs: Mapping[str, LazyTensor]) -> bool:
-    """Another layout, or the first of several ranks, still begins each matrix with the same values."""
-    known, wanted = _first_values(ours), _first_values(theirs)
-    if not (known and wanted):
-        return False
+def _all_among(wanted: list[torch.Tensor], known: list[torch.Tensor]) -> bool:
     beginnings = torch.stack(known)
     rounding = torch.finfo(torch.bfloat16).eps
     return all(torch.isclose(beginnings, values, rtol=rounding, atol=1e-7).all(1).any() for values in wanted)
+
+
+def _begin_alike(ours: Mapping[str, LazyTensor], theirs: Mapping[str, LazyTensor]) -> bool:
+    """Another layout, or the first of several ranks, still begins each matrix with the same values.
+
+    A fused matrix begins as its first part does, so it is enough that one side's are all found in the other's.
+    """
+    first, second = _first_values(ours), _first_values(theirs)
+    return bool(first and second) and (_all_among(second, first) or _all_among(first, second))
 
 
 def likeness(ours: Mapping[str, LazyTensor], theirs: Mapping[str, LazyTensor]) -> Likeness:

@@ -103,7 +103,7 @@ class _Judge:
             own = some((file.name for file in self.checkpoint.raw.files), 2)
             self.verdicts.problems.append(
                 f"{folder}: besides {own}, it holds other weights in {some(names, 3)}. If those are the model, give "
-                f"their file as the source. If they are no part of it, leave them behind with --drop '{glob}'."
+                f"their file as the source. To leave them behind, pass --drop '{glob}'."
             )
 
     def _is_stray_adapter(self, name: str) -> bool:

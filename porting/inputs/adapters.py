@@ -8,15 +8,17 @@ from pathlib import PureWindowsPath
 from typing import Any
 
 from porting.checkpoint import Checkpoint, Level
-from porting.errors import BadInput, some
+from porting.errors import BadInput, reading, shortened, some
 from porting.inputs.companions import is_projector
 from porting.inputs.locating import REPO_ID
 from porting.inputs.opened import Inputs
-from porting.overlays.lora import Adapter, holds_adapter, separate
+from porting.overlays.adapter import Adapter, holds_adapter, plain_name, separate
 from porting.overlays.lora_settings import refuse_other_methods, unknown_adapter_settings
+from porting.rules.names import folded
 from porting.sources import read_source
 from porting.sources.base import RawCheckpoint, Request, Tensors
 from porting.storage import first_with
+from porting.storage.text import with_numbers
 from porting.tensors import equal, same_but_for_rounding
 
 TRAINED_WHOLE = ("non_lora_trainables.bin", "trainable_params.bin")
@@ -25,37 +27,60 @@ NOT_OF_THE_MODEL = ("quantization_config", "_name_or_path", "transformers_versio
 
 
 def _settings(raw: RawCheckpoint) -> dict[str, Any] | None:
+    if raw.adapter:
+        return raw.adapter.settings
     for name in ("adapter_config.json", "lora_train_meta.json"):
         if folder := first_with(raw.side_folders, name):
-            return folder.settings(name)
+            return with_numbers(folder.settings(name))
     return None
 
 
+def _separated(checkpoint: Checkpoint, tensors: Tensors) -> tuple[Tensors, Adapter]:
+    raw = checkpoint.raw
+    if raw.adapter:
+        with reading(checkpoint.label, "a LoRA adapter"):
+            tensors = raw.adapter.respelt(tensors)
+    others, adapter = separate(checkpoint.label, tensors, _settings(raw))
+    adapter.origin = checkpoint if raw.adapter else None
+    return others, adapter
+
+
 def _check_settings(inputs: Inputs, adapter: Adapter) -> None:
-    if adapter.settings is None and adapter.parts:
+    if adapter.settings is None and (adapter.parts or adapter.token_rows):
         raise BadInput(f"{adapter.label}: adapter_config.json, which has the LoRA's alpha, is missing. Put it there.")
     refuse_other_methods(adapter.label, adapter.settings or {})
     inputs.unknown_settings.account_for(adapter.label, unknown_adapter_settings(adapter.settings or {}), inputs.options)
 
 
+def lacks_its_base(checkpoint: Checkpoint) -> bool:
+    """A training checkpoint of a PEFT model may hold the base and the adapter together."""
+    if not holds_adapter(checkpoint):
+        return False
+    tensors, adapter = _separated(checkpoint, checkpoint.tensors)
+    if not adapter.parts:
+        return not any(folded(name) != name for name in tensors)
+    holders = {name.rpartition(".")[0] for name in tensors if not name.endswith("bias")}
+    return not set(map(plain_name, adapter.parts)) <= holders
+
+
+def recorded_base(checkpoint: Checkpoint) -> tuple[str, str | None]:
+    """Its path or repo id, and its revision."""
+    settings = _settings(checkpoint.raw) or {}
+    return str(settings.get("base_model_name_or_path") or ""), settings.get("revision")
+
+
 def without_own_adapter(inputs: Inputs, checkpoint: Checkpoint) -> Checkpoint:
-    """A training checkpoint of a PEFT model holds the base and the adapter together."""
-    if is_projector(inputs, checkpoint):
-        raise _lacks_base(checkpoint, "a projector")
-    if not holds_adapter(checkpoint.tensors):
+    if is_projector(inputs, checkpoint) or lacks_its_base(checkpoint):
+        raise BadInput(
+            f"{checkpoint.label}: this is no whole model, but a part that was trained over one. "
+            "Give that model as the source, and this with --lora."
+        )
+    if not holds_adapter(checkpoint):
         return checkpoint
-    tensors, adapter = separate(checkpoint.label, checkpoint.tensors, _settings(checkpoint.raw))
-    if not set(adapter.names()) <= set(tensors):
-        raise _lacks_base(checkpoint, "a LoRA adapter")
+    tensors, adapter = _separated(checkpoint, checkpoint.tensors)
     _check_settings(inputs, adapter)
     inputs.overlays.own_adapter = adapter
     return replace(checkpoint, tensors=tensors).recognised()
-
-
-def _lacks_base(checkpoint: Checkpoint, kind: str) -> BadInput:
-    return BadInput(
-        f"{checkpoint.label}: this is {kind} without its base model. Give the base as the source, and this with --lora."
-    )
 
 
 def _trained_beside(inputs: Inputs, raw: RawCheckpoint) -> Tensors:
@@ -88,15 +113,17 @@ def _require_same_base(inputs: Inputs, run: Checkpoint) -> None:
 def _own_config(inputs: Inputs, checkpoint: Checkpoint) -> dict[str, Any] | None:
     """Training may have changed the model's config, as a longer context does."""
     config, base = checkpoint.settings[Level.CONFIG_FILE], inputs.base.settings[Level.CONFIG_FILE]
-    if "model_type" not in config or config == base:
+    if "model_type" not in config or config == base or checkpoint.raw.adapter:
         return None
     config = {key: value for key, value in config.items() if key != "quantization_config"}
     if checkpoint.dialect and checkpoint.dialect.owns(config):
         return config
+    if (base.get("text_config") or {}).get("model_type") == config["model_type"]:
+        base = base["text_config"]
     if base.get("model_type", config["model_type"]) != config["model_type"]:
         raise BadInput(
-            f"{checkpoint.label}: its config.json is of a {config['model_type']!s:.40} model, and the base is a "
-            f"{base['model_type']!s:.40} model. Use the base that was trained."
+            f"{checkpoint.label}: its config.json is of a {shortened(config['model_type'], 40)} model, and the base "
+            f"is a {shortened(base['model_type'], 40)} model. Use the base that was trained."
         )
     if changed := [key for key in config if key not in NOT_OF_THE_MODEL and base.get(key) != config[key]]:
         inputs.notes.append(f"The adapter's own config.json was used. It differs from the base's in {some(changed)}.")
@@ -115,10 +142,10 @@ def _note_other_base(inputs: Inputs, settings: dict[str, Any]) -> None:
 def given_adapter(inputs: Inputs, checkpoint: Checkpoint) -> Adapter:
     raw = checkpoint.raw
     trained = {name: tensor for name, tensor in checkpoint.tensors.items() if name not in raw.frozen}
-    whole, adapter = separate(checkpoint.label, trained | _trained_beside(inputs, raw), _settings(raw))
+    whole, adapter = _separated(checkpoint, trained | _trained_beside(inputs, raw))
     adapter.replacements = whole | adapter.replacements
     _check_settings(inputs, adapter)
-    if not (adapter.parts or is_projector(inputs, checkpoint)):
+    if not (adapter.parts or adapter.token_rows or is_projector(inputs, checkpoint)):
         raise BadInput(f"{checkpoint.label}: it holds no LoRA tensors. For the difference of two models, use --delta.")
     _require_same_base(inputs, checkpoint)
     _note_other_base(inputs, adapter.settings or {})

@@ -5,13 +5,16 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from porting.errors import BadInput, PortError, did_you_mean
+from porting.errors import BadInput, PortError, did_you_mean, shortened
 from porting.hub.repos import open_repo
 from porting.options import PathLike, Progress
 from porting.storage import LocalFolder, Location
 from porting.storage.buckets import URL, locate_url
 
 REPO_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(\S+))?", re.ASCII)
+HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+"""The oldest repos have no owner."""
+IN_HUB_CACHE = re.compile(r"models--([\w.-]+?)--([\w.-]+)/snapshots/([0-9a-f]{40})/?$", re.ASCII)
 
 
 def _local(path: Path) -> Location:
@@ -52,3 +55,26 @@ def inside(location: Location, subfolder: str) -> Location:
     if inner.name not in inner.parent:
         raise BadInput(f"{location} has no subfolder {subfolder}.")
     return replace(location, folder=inner, file=None)
+
+
+def locate_base(
+    adapter: Location, named: str, revision: str | None, downloads: bool, progress: Progress | None
+) -> Location:
+    """The base that an adapter records. One from a repo or a bucket may not name files on this machine."""
+    advice = "Give the base as the source, and this with --lora."
+    if not named:
+        raise BadInput(f"{adapter}: this is an adapter, and it does not record its base. {advice}")
+    if isinstance(adapter.folder, LocalFolder) and not adapter.repo:
+        places = [Path.cwd(), *adapter.folder.path.parents]  # a relative path began where the trainer ran
+        if path := next((place / named for place in places if os.path.isdir(place / named)), None):
+            return _local(path)
+    repo = named
+    if cached := IN_HUB_CACHE.search(named):
+        repo, revision = f"{cached[1]}/{cached[2]}", cached[3]
+    if not HUB_NAME.fullmatch(repo):
+        raise BadInput(f"{adapter}: this is an adapter, and its base {shortened(named)!r} is not here. {advice}")
+    try:
+        folder, commit = open_repo(repo, revision, downloads, progress)
+    except PortError as error:
+        raise type(error)(f"{adapter} is an adapter, and records {repo} as its base. {error}\n{advice}") from error
+    return Location(folder, None, repo, repo, commit, revision)

@@ -37,6 +37,8 @@ class Inputs:
     locations: dict[str, Location] = field(default_factory=dict)
     """By role, as are the checkpoints."""
     checkpoints: dict[str, Checkpoint] = field(default_factory=dict)
+    adapter_roles: list[str] = field(default_factory=list)
+    """`lora`, `lora 2` and so on, in the order in which they apply."""
     other_paths: list[PurePath] = field(default_factory=list)
     """What else the job reads, which an output must never replace."""
     carried: dict[str, File] = field(default_factory=dict)
@@ -85,6 +87,11 @@ class Inputs:
             for entry in inventory(role, location, used, carried_paths, self.left_behind)
         ]
 
+    def new_adapter_role(self) -> str:
+        number = len(self.adapter_roles) + 1
+        self.adapter_roles.append("lora" if number == 1 else f"lora {number}")
+        return self.adapter_roles[-1]
+
     def locate(self, role: str, given: PathLike) -> Location:
         options, is_source = self.options, role == "source"
         location = locate(given, options.revision if is_source else None, self.reads_values, options.progress)
@@ -103,7 +110,7 @@ class Inputs:
             side_folders=[],
             tag=tag,
             config=dict(given[Level.CONFIG_OPTION]) or None,
-            wants_adapter=role == "lora",
+            wants_adapter=role in self.adapter_roles,
             verify=self.options.verify,
             config_folder=config.folder if config else None,
             dialects=self.dialects,

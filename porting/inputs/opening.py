@@ -10,14 +10,16 @@ from porting import maps
 from porting.checkpoint import Level, Settings
 from porting.errors import BadInput, did_you_mean
 from porting.files import carried_files, judge_other_weights
-from porting.inputs.adapters import given_adapter, without_own_adapter
+from porting.inputs.adapters import given_adapter, lacks_its_base, recorded_base, without_own_adapter
 from porting.inputs.companions import is_projector, open_tower
+from porting.inputs.locating import locate_base
 from porting.inputs.opened import Inputs
 from porting.options import Options, PathLike
-from porting.overlays.lora import holds_adapter
+from porting.overlays.adapter import holds_adapter
 from porting.rules.settings import ARITHMETIC_WORDS, LAYOUT_WORDS
 from porting.sources import stands_for_folder
 from porting.storage import Location, first_with
+from porting.storage.text import with_numbers
 
 
 def open_inputs(source: PathLike, options: Options, names_stay: bool = False, reads_values: bool = True) -> Inputs:
@@ -27,13 +29,21 @@ def open_inputs(source: PathLike, options: Options, names_stay: bool = False, re
     location = inputs.locate("source", source)
     given = Settings({Level.CONFIG_OPTION: _given_config(inputs), Level.SET_OPTION: options.set})
     inputs.given_dialect = maps.chosen(options.map) if options.map else None
-    # --tag names a step of the run that was trained, and under --lora that run is the adapter.
-    tagged = "lora" if options.lora and not _has_steps(location, options.tag) else "source"
-    inputs.base = inputs.read("source", given, options.tag if tagged == "source" else None)
+    # --tag names a step of the run that was trained, and under --lora that run is the last adapter.
+    is_source_tagged = not options.lora or _has_steps(location, options.tag)
+    inputs.base = inputs.read("source", given, options.tag if is_source_tagged else None)
+    tagged = "source"
+    if not names_stay and lacks_its_base(inputs.base):
+        tagged = _put_base_under(inputs, given)
+    for adapter in options.lora:
+        role = inputs.new_adapter_role()
+        inputs.locate(role, adapter)
+        if not is_source_tagged:
+            tagged = role
     inputs.config_folder = inputs.config_folder or first_with(inputs.base.raw.side_folders, "config.json")
     if not names_stay:
         inputs.base = without_own_adapter(inputs, inputs.base)
-    _open_overlays(inputs, options.tag if tagged == "lora" else None)
+    _open_overlays(inputs, tagged)
     latest_first = [folder for raw in reversed(inputs.raw) for folder in raw.side_folders]
     inputs.side_folders = latest_first + inputs.side_folders
     if not names_stay:
@@ -50,18 +60,31 @@ def open_inputs(source: PathLike, options: Options, names_stay: bool = False, re
     return inputs
 
 
-def _open_overlays(inputs: Inputs, adapters_tag: str | None) -> None:
+def _put_base_under(inputs: Inputs, given: Settings) -> str:
+    """The source is an adapter, so the base that it records becomes the source. Gives the adapter's role."""
+    adapter, role = inputs.locations["source"], inputs.new_adapter_role()
+    inputs.locations[role] = adapter
+    inputs.locations["source"] = locate_base(
+        adapter, *recorded_base(inputs.base), inputs.reads_values, inputs.options.progress
+    )
+    inputs.base = inputs.read("source", given)
+    inputs.notes.append(
+        f"{adapter.label} is an adapter. Its base is the one that it records, {inputs.locations['source'].label}."
+    )
+    return role
+
+
+def _open_overlays(inputs: Inputs, tagged: str) -> None:
     options, overlays = inputs.options, inputs.overlays
     if options.delta:
         inputs.locate("delta", options.delta)
         delta = inputs.read("delta")
-        if is_projector(inputs, delta) or holds_adapter(delta.tensors):
+        if is_projector(inputs, delta) or holds_adapter(delta):
             overlays.adapters.append(given_adapter(inputs, delta))
         else:
             overlays.delta = delta
-    if options.lora:
-        inputs.locate("lora", options.lora)
-        overlays.adapters.append(given_adapter(inputs, inputs.read("lora", tag=adapters_tag)))
+    for role in inputs.adapter_roles:
+        overlays.adapters.append(given_adapter(inputs, inputs.read(role, tag=options.tag if role == tagged else None)))
 
 
 def _account_for_settings(inputs: Inputs, names_stay: bool) -> None:
@@ -91,7 +114,7 @@ def _account_for_other_weights(inputs: Inputs, tagged: str | None) -> list[str]:
                 checkpoint,
                 used,
                 inputs.options.drop,
-                is_adapter=role == "lora",
+                is_adapter=role in inputs.adapter_roles,
                 step_is_chosen=role == tagged,
                 reads_values=inputs.reads_values,
             )
@@ -118,7 +141,7 @@ def _given_config(inputs: Inputs) -> dict[str, Any] | None:
         raise BadInput(f"--config {found}: there is no config.json here. Give the file itself.")
     if name == "config.json":  # a model's own folder, whose tokenizer serves if the source has none
         inputs.config_folder, inputs.side_folders = found.folder, [found.folder]
-    return found.folder.settings(name)
+    return with_numbers(found.folder.settings(name))
 
 
 def _has_steps(location: Location, tag: str | None) -> bool:

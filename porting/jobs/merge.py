@@ -15,8 +15,9 @@ from porting.jobs.common import SCANNED, ShardWriter, output_path, protected
 from porting.jobs.source_check import SourceCheck
 from porting.model_files import WEIGHTS
 from porting.options import Options, PathLike
+from porting.overlays.adapter import Adapter
 from porting.overlays.delta import speaks_like
-from porting.overlays.lora import Adapter, Fit
+from porting.overlays.fit import Fit
 from porting.processes import ProcessGroup, process_group
 from porting.report import Report
 from porting.rules.names import folded
@@ -43,14 +44,19 @@ class _SameNames:
             raise BadInput(OTHER_NAMES)
         return base, delta
 
-    def for_adapter(self, base: Checkpoint, adapter: Adapter) -> Fit:
-        """A tied head is often not stored. An adapter that changes only it, or only the embedding, parts the two."""
-        if base.dialect:
+    def for_adapter(self, base: Checkpoint, adapter: Adapter) -> tuple[Fit, Adapter]:
+        if base.dialect or adapter.origin:
             raise BadInput(OTHER_NAMES)
-        outside_layers = [name for name in (*adapter.names(), *adapter.replacements) if folded(name) == name]
-        if not outside_layers:
+        return self._fit(base, adapter), adapter
+
+    def _fit(self, base: Checkpoint, adapter: Adapter) -> Fit:
+        """A tied head is often not stored. An adapter that changes only it, or only the embedding, parts the two."""
+        tables = [f"{module}.weight" for module in adapter.token_rows]
+        outside_layers = [name for name in (*adapter.names(), *adapter.replacements, *tables) if folded(name) == name]
+        if not (outside_layers or adapter.needs_model) and adapter.fits(base):
             return Fit(base)
-        from porting.plan import Planner  # only transformers knows what a class ties, and it is slow to import
+        from porting.modeling.trained import Trained  # only transformers knows a class, and it is slow to import
+        from porting.plan import Planner
 
         model = Planner(self._inputs, with_tokenizer=False).draft_of(base, {}).configuration.model
         if model is None:
@@ -62,11 +68,15 @@ class _SameNames:
         }
         self.touched_ties |= ties
         aliases = {alias: base.tensors[owner] for alias, owner in ties.items()}
-        return Fit(replace(base, tensors=aliases | base.tensors), model.disk_name, model.is_stored_turned)
+        return Fit(replace(base, tensors=aliases | base.tensors), Trained(model))
 
 
 def _refuse_possible_tie(base: Checkpoint, adapter: Adapter, changed: list[str]) -> None:
     has_own_head = any("head" in name for name in base.tensors)
+    if adapter.setting("target_parameters"):
+        raise BadInput(
+            f"{adapter.label} adapts parameters that only the model's config can place. Give it with --config."
+        )
     if not has_own_head and any("embed" in name for name in changed):
         raise BadInput(
             f"{adapter.label} changes {some(changed, 2)}, and only the model's config tells whether its head is tied "

@@ -48,10 +48,15 @@ def offered_for(model_type: str) -> dict[str, str]:
 
 def built_in(name: str) -> Architecture | None:
     """FSDP2 puts its own name before the class's in the configs that it saves."""
-    found: Any = getattr(transformers, name.removeprefix("FSDP"), None) if re.fullmatch(r"[A-Z]\w+", name) else None
+    found: Any = (
+        getattr(transformers, name.removeprefix("FSDP"), None) if re.fullmatch(r"[a-z]?[A-Z]\w+", name) else None
+    )
     if not (hasattr(found, "_from_config") and getattr(found, "config_class", None)):
         return None
-    return Architecture(found, offered_for(found.config_class.model_type).get(found.__name__, found.__name__))
+    auto_class = offered_for(found.config_class.model_type).get(found.__name__)
+    if auto_class is None or found.config_class not in getattr(modeling_auto, auto_class)._model_mapping:
+        return Architecture(found, found.__name__)
+    return Architecture(found, auto_class)
 
 
 def from_module(module_name: str, name: str) -> Architecture:

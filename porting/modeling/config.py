@@ -1,19 +1,17 @@
-"""Building a transformers config from plain values, and writing it so that transformers 4 and 5 agree."""
+"""Building a transformers config from plain values."""
 
 import copy
 import dataclasses
 import inspect
-import json
 import math
 import re
 from collections.abc import Mapping
 from typing import Any
 
-from transformers import CONFIG_MAPPING
+from transformers import CONFIG_MAPPING, PreTrainedConfig
 
-from porting import limits, maps
+from porting import limits
 from porting.errors import BadInput, cause_of, did_you_mean
-from porting.rules import OldSpelling
 
 ROPE_KEYS = ("rope_theta", "rope_scaling", "partial_rotary_factor")
 COUNTS = re.compile(r"\w*(layers?|experts|depth|blocks)")
@@ -76,34 +74,17 @@ def build_config(config_class: Any, values: Mapping[str, Any]) -> Any:
         kept = {key: value for key, value in level.items() if not (isinstance(key, str) and unwanted.fullmatch(key))}
         return {k: cleaned(v) if isinstance(v, dict) and k.endswith("config") else v for k, v in kept.items()}
 
+    values = PreTrainedConfig._decode_special_floats(dict(values))  # JSON has no infinity
     try:
         return config_class(**copy.deepcopy({k: v for k, v in cleaned(values).items() if k != "model_type"}))
     except Exception as error:
         raise BadInput(f"The config is not valid for {config_class.__name__}: {cause_of(error)}.") from error
 
 
-def as_json(config: Any) -> dict[str, Any]:
-    values = json.loads(config.to_json_string(use_diff=True))
-    _add_old_spellings(values, config)
-    return values
-
-
-def _add_old_spellings(values: dict[str, Any], config: Any) -> None:
-    """transformers 4 would silently take its own defaults for these."""
-    fields = {field.name for field in dataclasses.fields(config)}
-    values |= {alias: values[key] for alias, key in config.attribute_map.items() if alias in fields and key in values}
-    if hasattr(config, "tie_word_embeddings"):
-        values["tie_word_embeddings"] = config.tie_word_embeddings
-    if rope := values.get("rope_parameters"):
-        if "sliding_attention" in rope:
-            values["rope_local_base_freq"] = (rope["sliding_attention"] or {}).get("rope_theta")
-        rope = rope.get("full_attention", rope)
-        values |= {key: rope[key] for key in ROPE_KEYS if key in rope}
-        scaling = {key: value for key, value in rope.items() if key not in ROPE_KEYS}
-        values["rope_scaling"] = None if scaling.get("rope_type", "default") == "default" else scaling
-    for spelling in maps.offered(OldSpelling):
-        if re.fullmatch(spelling.model_types, config.model_type):
-            values |= spelling.keys(values)
-    for name in config.sub_configs:
-        if isinstance(values.get(name), dict):
-            _add_old_spellings(values[name], getattr(config, name))
+def without_idle_theta(values: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A few classes save their default `rope_theta` beside the `rope_parameters` that they go by."""
+    model_type = values.get("model_type")
+    if not (values.get("rope_parameters") and isinstance(model_type, str) and model_type in CONFIG_MAPPING):
+        return values
+    defaults = {field.name: field.default for field in dataclasses.fields(CONFIG_MAPPING[model_type])}
+    return {key: value for key, value in values.items() if key != "rope_theta" or value != defaults.get(key)}

@@ -21,15 +21,18 @@ from transformers.core_model_loading import (
     rename_source_key,
     revert_weight_conversion,
 )
-from transformers.pytorch_utils import Conv1D
 
 from porting.errors import MALFORMED, BadInput, cause_of
+from porting.modeling.initialised import Initialised
 from porting.modeling.lock import ONE_MODEL_AT_A_TIME
+from porting.modeling.saving import conversions_for_saving
 from porting.modeling.symbolic import Symbolic
 from porting.tensors import Constant, LazyTensor
 
 FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torch.randn, torch.tensor, torch.eye)
 COMPUTED = re.compile(r"(.*\.)?(rotary_emb\.inv_freq|position_ids|(attn|attention)\.(masked_)?bias)")
+FOR_TRAINING_ALONE = re.compile(r"(.*\.)?masked_spec_embed")
+"""Speech models mask their input with it while they train. Releases have it or not, whatever their config says."""
 
 
 class _Uninitialised(TorchFunctionMode):
@@ -71,7 +74,7 @@ class MetaModel:
         self._renamings = [entry for entry in conversions if isinstance(entry, WeightRenaming)]
         self._converters = [entry for entry in conversions if isinstance(entry, WeightConverter)]
         # Without this, a model built from a config would be saved under names that only transformers 5 knows.
-        model._weight_conversions = get_model_conversion_mapping(model, add_legacy=False) or None
+        model._weight_conversions = conversions_for_saving(model)
 
     @classmethod
     def build(cls, model_class: Any, config: Any, dtype: torch.dtype = torch.float32) -> MetaModel:
@@ -102,17 +105,35 @@ class MetaModel:
         tied = self.module.all_tied_weights_keys.items()
         return {self.disk_name(alias): self.disk_name(owner) for alias, owner in tied if alias in self.memory}
 
+    @cached_property
+    def head_and_embedding(self) -> tuple[str, str] | None:
+        """The two that transformers 4 ties whenever the config says so, by their names on disk."""
+        try:
+            ends = (self.module.get_output_embeddings(), self.module.get_input_embeddings())
+        except NotImplementedError:
+            return None
+        paths = {module: path for path, module in self.module.named_modules()}
+        head, embedding = (f"{paths.get(end)}.weight" for end in ends)
+        if not {head, embedding} <= self.memory.keys() or self.memory[head].shape != self.memory[embedding].shape:
+            return None
+        return self.disk_name(head), self.disk_name(embedding)
+
     @property
     def name(self) -> str:
         return type(self.module).__name__
 
-    def is_stored_turned(self, name: str) -> bool:
-        """Whether a matrix lies as [in, out]."""
-        renamed, _ = self._memory_name(name)
-        return renamed in self.memory and isinstance(self.module.get_submodule(renamed.rpartition(".")[0]), Conv1D)
-
     def ignores(self, name: str) -> bool:
-        return any(re.search(pattern, name) for pattern in self.module._keys_to_ignore_on_load_unexpected or ())
+        declared = self.module._keys_to_ignore_on_load_unexpected or ()
+        return bool(FOR_TRAINING_ALONE.fullmatch(name)) or any(re.search(pattern, name) for pattern in declared)
+
+    def has_place_for(self, name: str) -> bool:
+        return name in self.disk or self.memory_name(name)[0] in self.memory
+
+    def may_lack(self, name: str) -> bool:
+        """Whether `from_pretrained` gives a tensor its own values, with no harm to what the model computes."""
+        declared = self.module._keys_to_ignore_on_load_missing or ()
+        renamed, _ = self.memory_name(name)
+        return bool(FOR_TRAINING_ALONE.fullmatch(name)) or any(re.search(pattern, renamed) for pattern in declared)
 
     def computes(self, name: str) -> bool:
         return bool(COMPUTED.fullmatch(name)) or name in self._computed_buffers
@@ -121,7 +142,7 @@ class MetaModel:
     def _computed_buffers(self) -> set[str]:
         return {name for name, _ in self.module.named_non_persistent_buffers()}
 
-    def _memory_name(self, name: str) -> tuple[str, str | None]:
+    def memory_name(self, name: str) -> tuple[str, str | None]:
         prefix = self.module.base_model_prefix
         renamed, pattern = rename_source_key(name, self._renamings, self._converters, prefix, self.memory)
         return (name, None) if renamed not in self.memory and name in self.memory else (renamed, pattern)
@@ -130,7 +151,7 @@ class MetaModel:
         """The name on disk of a tensor that keeps its shape there. Other names come back as they are."""
         if name in self.disk:
             return name
-        renamed, pattern = self._memory_name(name)
+        renamed, pattern = self.memory_name(name)
         if pattern or renamed not in self.memory:
             return name
         names = list(self.to_disk({renamed: Symbolic(Constant(tuple(self.memory[renamed].shape), self.dtype))}))
@@ -151,7 +172,7 @@ class MetaModel:
         groups: dict[str, Any] = {}
         converter_for = {pattern: entry for entry in self._converters for pattern in entry.source_patterns}
         for name in sorted(tensors, key=dot_natural_key):
-            (renamed, pattern), symbolic = self._memory_name(name), Symbolic(tensors[name], (name,))
+            (renamed, pattern), symbolic = self.memory_name(name), Symbolic(tensors[name], (name,))
             if renamed in self.memory and pattern is None:
                 loaded.setdefault(renamed, symbolic)
             elif renamed in self.memory:
@@ -173,6 +194,9 @@ class MetaModel:
             if held := named.get(owner) or named.get(alias):
                 named.setdefault(alias, held)
                 named.setdefault(owner, held)
+        for name, expected in self.memory.items():
+            if name not in named and self.may_lack(name):
+                named[name] = Symbolic(Initialised(tuple(expected.shape), expected.dtype, self.module, name))
         in_order = {name: named[name] for name in self.memory if name in named} | named
         return Loaded(
             {name: made.lazy for name, made in in_order.items()},

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
 import torch
 
-from porting.tensors import LazyTensor, join
+from porting.tensors import Constant, LazyTensor, join
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,7 +28,12 @@ class Symbolic:
         return getattr(args[0], function.__name__)(*args[1:], **(kwargs or {}))
 
     def _as(self, lazy: LazyTensor) -> Symbolic:
-        return replace(self, lazy=lazy)
+        return Symbolic(lazy, self.sources)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """The conversions tell a tensor from a list of them with `isinstance`."""
+        return torch.Tensor
 
     @property
     def shape(self) -> torch.Size:
@@ -70,3 +75,29 @@ class Symbolic:
         return self._as(self.lazy.reshape(shape if isinstance(shape[0], int) else tuple(shape[0])))
 
     view = reshape
+
+    def flatten(self, first: int = 0, last: int = -1) -> Symbolic:
+        return self.reshape(*self.shape[:first], -1, *self.shape[last % self.ndim + 1 :])
+
+    def unflatten(self, dim: int, sizes: Sequence[int]) -> Symbolic:
+        return self.reshape(*self.shape[:dim], *sizes, *self.shape[dim + 1 :])
+
+    def new_zeros(self, *shape: int) -> Symbolic:
+        return self._as(Constant(shape, self.dtype))
+
+    def to(self, dtype: torch.dtype) -> Symbolic:
+        """The plan chooses the dtype."""
+        return self
+
+    def __getitem__(self, index: Any) -> Symbolic:
+        """By ranges and by lists of positions."""
+        lazy = self.lazy
+        for axis, part in enumerate(index if isinstance(index, tuple) else (index,)):
+            if isinstance(part, list):
+                lazy = join([lazy.narrow(axis, position, 1) for position in part], axis)
+                continue
+            wanted = range(lazy.shape[axis])[part]
+            if not isinstance(wanted, range) or wanted.step != 1:
+                raise NotImplementedError(f"the index {part}")
+            lazy = lazy.narrow(axis, wanted.start, len(wanted))
+        return self._as(lazy)

@@ -1,86 +1,25 @@
-"""PEFT's LoRA adapters, and the tensors that are saved whole beside them."""
+"""Merging a LoRA adapter into its base."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from porting.checkpoint import Change, Checkpoint, Level, Naming, without_wrappers
+from porting.checkpoint import Change, Checkpoint, Level
 from porting.errors import BadInput, ShapeError, reading, some
+from porting.overlays.adapter import Adapter
+from porting.overlays.fit import Fit
 from porting.overlays.lora_settings import contradiction, names_module, scale_of
+from porting.overlays.lora_stacks import low_rank, targeted_parameters, update_of
+from porting.overlays.token_rows import trained_tokens, with_rows
 from porting.rules.names import folded
+from porting.rules.settings import POSITION_WORDS, speaks_of
 from porting.sources.base import Tensors
-from porting.tensors import Adapted, LazyTensor, Sum
-
-PEFT_PREFIX = "base_model.model."
-PART = re.compile(
-    r"(.+)\.(lora_(?:[AB]|embedding_[AB]|magnitude_vector))(?:\.(?!weight$|bias$)([^.]+))?(\.weight|\.bias)?"
-)
-
-
-@dataclass
-class Adapter:
-    label: str
-    settings: dict[str, Any] | None = None
-    parts: dict[str, Tensors] = field(default_factory=dict)
-    """By module: lora_A, lora_B and so on."""
-    replacements: Tensors = field(default_factory=dict)
-    config: dict[str, Any] | None = None
-    """The whole model's config, if one was saved with the adapter."""
-
-    def names(self) -> list[str]:
-        return [_plain_name(module) + ".weight" for module in self.parts]
-
-    def modules(self) -> list[str]:
-        """As the adapter's config names them."""
-        return [module.split(PEFT_PREFIX, 1)[-1] for module in self.parts]
-
-    def fits(self, base: Checkpoint) -> bool:
-        return base.naming is not Naming.FRAMEWORK and set(self.names()) <= set(base.tensors)
-
-
-@dataclass(frozen=True)
-class Fit:
-    """A base that is ready for an adapter, with what transformers knows of its model."""
-
-    base: Checkpoint
-    name_in_base: Callable[[str], str] = str
-    """From a name in the model that was trained."""
-    is_stored_turned: Callable[[str], bool] = lambda name: False
-    """Whether a matrix lies as [in, out], as in transformers' Conv1D."""
-
-
-def _plain_name(name: str) -> str:
-    return re.sub(r"\.(base_layer|original_module|modules_to_save\.[^.]+)(?=\.)", "", name.replace(PEFT_PREFIX, "", 1))
-
-
-def separate(label: str, tensors: Tensors, settings: dict[str, Any] | None) -> tuple[Tensors, Adapter]:
-    """A PEFT model's state as its base's tensors and its adapter."""
-    base, adapter, adapter_names = {}, Adapter(label, settings), set()
-    for wrapped, tensor in tensors.items():
-        name = without_wrappers(wrapped)
-        if part := PART.fullmatch(name):
-            module, kind, adapter_name, suffix = part.groups()
-            key = f"{kind}.bias" if suffix == ".bias" else kind
-            adapter.parts.setdefault(module, {})[key] = tensor
-            adapter_names.add(adapter_name)
-        elif ".modules_to_save." in name:
-            adapter.replacements[_plain_name(name)] = tensor
-        else:
-            base[_plain_name(name)] = tensor
-    if len(adapter_names) > 1:
-        raise BadInput(
-            f"{label}: it holds the adapters {some(sorted(map(str, adapter_names)))}. Leave one with --drop."
-        )
-    return base, adapter
-
-
-def holds_adapter(tensors: Tensors) -> bool:
-    return any(PART.fullmatch(name) for name in tensors if ".lora_" in name)
+from porting.tensors import Adapted, LazyTensor, Sum, WithDelta
 
 
 def _factors(parts: Tensors) -> tuple[LazyTensor, LazyTensor]:
@@ -119,6 +58,8 @@ def _check_targets(base: Checkpoint, adapter: Adapter) -> None:
     """peft would ignore tensors that the config does not name, and leave untrained the modules that have none."""
     settings, adapted = adapter.settings or {}, set(adapter.modules())
     targets = settings.get("target_modules")
+    if isinstance(targets, list) and all(len(target) == 1 for target in targets):
+        return  # verl makes a list of the letters of "all-linear"
     if not targets or targets == "all-linear" or settings.get("ensure_weight_tying"):
         return
     if strays := sorted(module for module in adapted if not names_module(targets, module)):
@@ -135,6 +76,24 @@ def _check_targets(base: Checkpoint, adapter: Adapter) -> None:
         raise contradiction(adapter.label, f"it names {some(lost, 3)}, for which there are none")
 
 
+def _with_vocabulary(config: Mapping[str, Any], old_size: int, new_size: int) -> Mapping[str, Any]:
+    if isinstance(config.get("text_config"), dict):
+        config = {**config, "text_config": _with_vocabulary(config["text_config"], old_size, new_size)}
+    return {**config, "vocab_size": new_size} if config.get("vocab_size") == old_size else config
+
+
+def _described_by(adapter: Adapter, config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """An adapter that was trained on the text model alone has only that part's config."""
+    text_config = config.get("text_config")
+    if (
+        adapter.config
+        and isinstance(text_config, dict)
+        and text_config.get("model_type") == adapter.config["model_type"]
+    ):
+        return {**config, "text_config": adapter.config}
+    return adapter.config or config
+
+
 class _Merger:
     """The base's tensors while one adapter is merged into them."""
 
@@ -142,34 +101,74 @@ class _Merger:
         self.fit = fit
         self.adapter = adapter
         self.base = fit.base
-        self.config = adapter.config or fit.base.settings[Level.CONFIG_FILE]
+        self.config = _described_by(adapter, fit.base.settings[Level.CONFIG_FILE])
         self.tensors = dict(fit.base.tensors)
         self.round_to = dict(fit.base.round_to)
         self.changes: dict[str, Change] = {}
 
     def put(self, name: str, tensor: LazyTensor, change: Change) -> None:
-        if name in self.base.tensors and tensor.dtype.is_floating_point:
-            self.round_to.setdefault(name, self.base.tensors[name].dtype)
+        own = self.base.tensors.get(name)
+        if own is not None and tensor.dtype.is_floating_point:
+            self.round_to.setdefault(name, own.dtype)
+        if own is not None and own.ndim == tensor.ndim == 2:
+            self.config = _with_vocabulary(self.config, own.shape[0], tensor.shape[0])
         self.tensors[name] = tensor
         self.changes[name] = change
 
+    def require(self, names: list[str]) -> None:
+        if absent := [name for name in names if name not in self.tensors]:
+            raise BadInput(
+                f"{self.base.label} is not the base of {self.adapter.label}: it lacks {some(absent)}. "
+                "Use the base that was trained."
+            )
+
+    @contextmanager
+    def at(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except ShapeError as error:
+            raise BadInput(
+                f"{self.adapter.label} does not fit {self.base.label} at {name}: {error}. "
+                "Use the base that was trained."
+            ) from error
+
+    def add(self, updates: Tensors) -> None:
+        self.require(list(updates))
+        for name, update in updates.items():
+            with self.at(name):
+                self.put(name, WithDelta.of(self.tensors[name], update), Change.LORA_MERGED)
+
     def replace_whole_tensors(self) -> None:
         for trained_name, tensor in self.adapter.replacements.items():
-            name = self.fit.name_in_base(trained_name)
-            self.put(name, tensor, Change.FROM_ADAPTER)
-            own = self.base.tensors.get(name)
-            is_vocabulary = own is not None and own.ndim == 2 and own.shape[0] == self.config.get("vocab_size")
-            if is_vocabulary and tensor.ndim == 2:
-                self.config = {**self.config, "vocab_size": tensor.shape[0]}
+            self.put(self.fit.name_in_base(trained_name), tensor, Change.FROM_ADAPTER)
+
+    def replace_token_rows(self) -> None:
+        modules = {self.fit.name_in_base(f"{module}.weight"): module for module in self.adapter.token_rows}
+        self.require(list(modules))
+        ties = self.fit.model.ties if self.fit.model else {}
+        followers = {alias: modules[owner] for alias, owner in ties.items() if owner in modules}
+        for name, module in (followers | modules).items():
+            tokens = trained_tokens(self.adapter, module)
+            with self.at(name):
+                self.put(
+                    name, with_rows(self.tensors[name], tokens, self.adapter.token_rows[module]), Change.ROWS_TRAINED
+                )
+
+    def merge_parameters(self) -> None:
+        adapter, model = self.adapter, self.fit.model
+        if not (model and adapter.setting("target_parameters")):
+            return
+        of_modules = dict(adapter.parts)
+        for key, name, shape in targeted_parameters(adapter, model):
+            with self.at(name):
+                self.add(model.parts_on_disk(name, update_of(adapter, key, name, shape, model)))
+            del of_modules[key]
+        self.adapter = replace(adapter, parts=of_modules)
 
     def merge_modules(self) -> None:
         adapter, settings = self.adapter, self.adapter.settings or {}
         names = [self.fit.name_in_base(name) for name in adapter.names()]
-        if absent := [name for name in names if name not in self.tensors]:
-            raise BadInput(
-                f"{self.base.label} is not the base of {adapter.label}: it lacks {some(absent)}. "
-                "Use the base that was trained."
-            )
+        self.require(names)
         _check_targets(self.base, adapter)
         # PEFT's fan_in_fan_out describes only the last module that it wrapped.
         others_are_turned = bool(settings.get("fan_in_fan_out")) or any(
@@ -180,10 +179,8 @@ class _Merger:
             scale = scale_of(adapter.label, settings, module, rank)
             if bool(settings.get("use_dora")) != ("lora_magnitude_vector" in parts):
                 raise contradiction(adapter.label, f"use_dora does not fit the tensors of {module}")
-            try:
+            with self.at(name):
                 self._merge(name, parts, scale, others_are_turned or self.fit.is_stored_turned(name))
-            except ShapeError as error:
-                raise BadInput(f"{adapter.label} does not fit {self.base.label} at {name}: {error}.") from error
 
     def _merge(self, name: str, parts: Tensors, scale: float, squares_are_turned: bool) -> None:
         self.put(name, _adapted(self.tensors[name], parts, scale, squares_are_turned), Change.LORA_MERGED)
@@ -201,20 +198,40 @@ class _Merger:
                 self.put(name, self.tensors[changed_twins[tensor.digest]], Change.TIED)
 
     def result(self) -> Checkpoint:
+        settings = self.base.settings.with_level(Level.CONFIG_FILE, self.config)
+        if self.adapter.origin and settings[Level.RECORDED]:  # training may have stretched the context
+            own = self.adapter.origin.settings[Level.RECORDED]
+            of_positions = {key: value for key, value in own.items() if speaks_of(str(key), POSITION_WORDS)}
+            settings = settings.with_level(Level.RECORDED, {**settings[Level.RECORDED], **of_positions})
+        changes = {**self.base.changes, **self.changes}
         return replace(
-            self.base,
-            tensors=self.tensors,
-            round_to=self.round_to,
-            changes={**self.base.changes, **self.changes},
-            settings=self.base.settings.with_level(Level.CONFIG_FILE, self.config),
+            self.base, tensors=self.tensors, round_to=self.round_to, changes=changes, settings=settings
         ).recognised()
+
+
+def updates_of(adapter: Adapter) -> Tensors:
+    """What a framework's adapter adds to each of that framework's tensors."""
+    updates = {}
+    with reading(adapter.label, "a LoRA adapter"):
+        for name, module, parts in zip(adapter.names(), adapter.modules(), adapter.parts.values()):
+            if odd := parts.keys() - {"lora_A", "lora_B"}:
+                raise BadInput(
+                    f"{adapter.label}: {module} has a {min(odd)}. Give the base in the adapter's own format."
+                )
+            up, down = _factors(parts)
+            update = low_rank(up, down, scale_of(adapter.label, adapter.settings or {}, module, down.shape[0]))
+            updates[name] = update.transpose() if adapter.setting("fan_in_fan_out") else update
+    return updates
 
 
 def apply_adapter(fit: Fit, adapter: Adapter) -> Checkpoint:
     merger = _Merger(fit, adapter)
     merger.replace_whole_tensors()
     with reading(adapter.label, "a LoRA adapter"):
+        merger.replace_token_rows()
+        merger.add(adapter.updates)
+        merger.merge_parameters()
         merger.merge_modules()
-    if (adapter.settings or {}).get("ensure_weight_tying"):
+    if adapter.setting("ensure_weight_tying"):
         merger.keep_ties()
     return merger.result()

@@ -6,7 +6,7 @@ from typing import Any
 
 import regex
 
-from porting.errors import BadInput, some
+from porting.errors import BadInput, shortened, some
 from porting.rules.settings import ARITHMETIC_WORDS, unknown_settings, words
 
 AdapterSettings = Mapping[str, Any]
@@ -17,8 +17,8 @@ KNOWN = words("""
 """)
 """The last five serve a way to start, which init_lora_weights names."""
 OTHER_METHODS = words("""
-    layer_replication target_parameters trainable_token_indices alora_invocation_tokens use_qalora use_bdlora
-    arrow_config nvfp4_merge_aware
+    layer_replication alora_invocation_tokens use_qalora use_bdlora arrow_config nvfp4_merge_aware use_mora
+    lora_use_mixer do_qat
 """)
 STARTS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal", "nora", "mica")
 VARIANT_WORDS = ARITHMETIC_WORDS | words("use config lora dora alpha rank layer layers modules")
@@ -27,14 +27,14 @@ VARIANT_WORDS = ARITHMETIC_WORDS | words("use config lora dora alpha rank layer 
 
 def refuse_other_methods(label: str, settings: AdapterSettings) -> None:
     odd = {key: settings[key] for key in sorted(OTHER_METHODS) if settings.get(key)}
-    if settings.get("peft_type", "LORA") != "LORA":
+    if settings.get("peft_type", "LORA") not in ("LORA", "TRAINABLE_TOKENS"):
         odd = {"peft_type": settings["peft_type"]}
     if settings.get("init_lora_weights", True) not in STARTS_THAT_KEEP_THE_BASE:
         odd["init_lora_weights"] = settings["init_lora_weights"]
-    if switches := some(f"{key}={value!s:.40}" for key, value in odd.items()):
+    if switches := some(f"{key}={shortened(value, 40)}" for key, value in odd.items()):
         raise BadInput(
             f"{label}: the adapter uses {switches}, so adding B·A to the base would give a wrong model. "
-            "Merge it with peft's merge_and_unload, then port the result."
+            "Merge it with the tool that trained it, such as peft's merge_and_unload, then port the result."
         )
 
 

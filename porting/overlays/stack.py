@@ -6,8 +6,10 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from porting.checkpoint import Checkpoint
+from porting.overlays.adapter import Adapter
 from porting.overlays.delta import apply_delta, shares_names
-from porting.overlays.lora import Adapter, Fit, apply_adapter
+from porting.overlays.fit import Fit
+from porting.overlays.lora import apply_adapter
 from porting.overlays.tower import OpenTower, add_tower
 
 
@@ -16,7 +18,13 @@ class Translator(Protocol):
 
     def for_delta(self, base: Checkpoint, delta: Checkpoint) -> tuple[Checkpoint, Checkpoint]: ...
 
-    def for_adapter(self, base: Checkpoint, adapter: Adapter) -> Fit: ...
+    def for_adapter(self, base: Checkpoint, adapter: Adapter) -> tuple[Fit, Adapter]: ...
+
+
+def _adapted(base: Checkpoint, adapter: Adapter, translator: Translator, has_its_names: bool) -> Checkpoint:
+    if has_its_names and not adapter.needs_model:
+        return apply_adapter(Fit(base), adapter)
+    return apply_adapter(*translator.for_adapter(base, adapter))
 
 
 @dataclass
@@ -37,17 +45,14 @@ class Overlays:
 
     def laid_over(self, checkpoint: Checkpoint, translator: Translator) -> Checkpoint:
         if self.own_adapter:
-            checkpoint = apply_adapter(Fit(checkpoint), self.own_adapter)
+            checkpoint = _adapted(checkpoint, self.own_adapter, translator, has_its_names=True)
         if delta := self.delta:
             if not shares_names(checkpoint, delta):
                 checkpoint, delta = translator.for_delta(checkpoint, delta)
             checkpoint = apply_delta(checkpoint, delta)
         for adapter in self.adapters:
-            if checkpoint.dialect and adapter.fits(checkpoint):
-                fit = Fit(checkpoint)
-            else:
-                fit = translator.for_adapter(checkpoint, adapter)
-            checkpoint = apply_adapter(fit, adapter)
+            has_its_names = bool(checkpoint.dialect) and adapter.fits(checkpoint)
+            checkpoint = _adapted(checkpoint, adapter, translator, has_its_names)
         if self.tower:
             checkpoint = add_tower(checkpoint, self.tower)
         return checkpoint

@@ -13,8 +13,9 @@ from porting.checkpoint.settings import facts_of
 from porting.errors import BadInput, MapError
 from porting.modeling import classes
 from porting.modeling.classes import Architecture
-from porting.modeling.config import as_json, build_config, known_keys, overridden, unknown_key
+from porting.modeling.config import build_config, known_keys, overridden, unknown_key, without_idle_theta
 from porting.modeling.meta_model import MetaModel
+from porting.modeling.spellings import as_json
 from porting.options import Options
 from porting.plan.architecture import choose_architecture
 from porting.publishable import publishable
@@ -75,7 +76,7 @@ class Configurer:
         if checkpoint.naming is Naming.FRAMEWORK:
             return self._needs_map()
         set_values = settings[Level.SET_OPTION]
-        values = reconciled(settings.config, set_values)
+        values = reconciled(without_idle_theta(settings.config), set_values)
         if not values:
             raise BadInput(
                 f"{checkpoint.label}: no config.json lies with it, and the weights do not say which model they are. "
@@ -126,7 +127,7 @@ class Configurer:
         values = {**values, "architectures": [architecture.name]}
         config = build_config(config_class, values)
         _refuse_ignored_rope(architecture, config, stated)
-        written = as_json(config)
+        written = as_json(config, values)
         if architecture.code:
             written["auto_map"] = dict(architecture.auto_map)
         model = MetaModel.build(architecture.model_class, config, getattr(torch, self.options.dtype or "float32"))

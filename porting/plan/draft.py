@@ -68,7 +68,29 @@ class Draft:
         for alias, owner in self.placement.doubtful_ties.items():
             if not equal(plan.tensors[alias].exact, plan.tensors[owner].exact):
                 return _untied(plan, alias, owner)
-        return _tied(plan, self.placement.doubtful_ties)
+        plan = _tied(plan, self.placement.doubtful_ties)
+        assert self.configuration.model
+        return _as_version_4_ties(plan, self.configuration.model.head_and_embedding)
+
+
+def _as_version_4_ties(plan: Plan, head_and_embedding: tuple[str, str] | None) -> Plan:
+    """transformers 4 goes by the text model's config alone, where in 5 each class has its own rule."""
+    if head_and_embedding is None:
+        return plan
+    head, embedding = head_and_embedding
+    text_config = plan.config.get("text_config")
+    if head not in plan.tensors or embedding not in plan.tensors:
+        if (
+            plan.config.get(TIE_KEY) is False and text_config is None
+        ):  # an old spelling, which stands for more than the tie
+            return replace(plan, tensors=plan.with_aliases(), ties={})
+        if isinstance(text_config, dict):
+            return replace(plan, config={**plan.config, "text_config": {**text_config, TIE_KEY: True}})
+        return plan
+    would_tie = (text_config or plan.config).get(TIE_KEY)
+    if would_tie and not equal(plan.tensors[head].exact, plan.tensors[embedding].exact):
+        return _untied(plan, head, embedding)
+    return plan
 
 
 def _tied(plan: Plan, ties: Mapping[str, str]) -> Plan:

@@ -183,7 +183,7 @@ def guessed_map(draft: Draft) -> str:
     pairings.sort(key=lambda pairing: min(place_in_model[name] for name in pairing.target.members.values()))
     lines = [rule for pairing in pairings for rule in _rules(pairing)]
     for family in _left_over(sources, [pairing.source for pairing in pairings]):
-        doubt = f"nothing has the shape {list(family.main_shapes[0])}: is it fused, or no part of the model?"
+        doubt = f"nothing has the shape {list(family.main_shapes[0])}: is it fused, or to be dropped?"
         lines.append(f"Rule({family.pattern()!r}, (), doubt={doubt!r}),")
     needed = {name: leaves for name, leaves in targets.items() if f"{name}.weight" not in model.ties}
     for family in _left_over(needed, [pairing.target for pairing in pairings]):

@@ -11,12 +11,15 @@ import torch
 from porting.checkpoint import Checkpoint
 from porting.errors import some
 from porting.modeling.meta_model import MetaModel
+from porting.modeling.relatives import label_count, left_from_pretraining, relatives
 from porting.modeling.symbolic import Symbolic
 from porting.plan.plan import Planned, usual_dtype
 from porting.plan.renaming import Renamed
 from porting.rules import Facts
 from porting.rules.names import compiled, folded
 from porting.tensors import LazyTensor
+
+MOST_HEAD_TENSORS = 16
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,14 @@ def by_layer(tensors: Mapping[str, LazyTensor]) -> list[str]:
     return [f"{kind} x{count}" if count > 1 else example[kind] for kind, count in counts.items()]
 
 
+def _lies_as_on_disk(name: str, tensor: Symbolic, model: MetaModel) -> bool:
+    """A few tensors have one name in memory and on disk, and two layouts. Any other misfit is reported later."""
+    if name not in model.disk:
+        return False
+    has_shape_in_memory = name in model.memory and tensor.shape == model.memory[name].shape
+    return tensor.lazy.shape == model.disk[name].shape or not has_shape_in_memory
+
+
 class Placer:
     """Puts each tensor under its name on disk, and keeps account of what is left on both sides."""
 
@@ -57,15 +68,22 @@ class Placer:
         self.unused = dict(renamed.unused)
         self.unfilled: dict[str, LazyTensor] = {}
         self.misfits: dict[str, str] = {}
+        self.left_to_transformers: list[str] = []
+        self.advice = ""
+        """The options that would give the unused tensors a place, if any are known."""
 
     def place(self, model: MetaModel, facts: Facts | None) -> None:
         placed, left_over = self._under_disk_names(model)
         for name in left_over:
             self._account_for_left_over(name, model)
+        if self.checkpoint.dialect is None:
+            self._ask_relatives(model, [name for name in left_over if self._source_of(name) in self.unused])
         self._sort_out_ties(placed, model)
         for name, expected in model.disk.items():
             if name in placed:
                 self._plan(name, placed[name], expected)
+            elif self.checkpoint.dialect is None and name not in model.ties and model.may_lack(name):
+                self.left_to_transformers.append(name)
             elif name not in model.ties:
                 self.unfilled[name] = expected
         if facts:
@@ -75,7 +93,7 @@ class Placer:
     def _under_disk_names(self, model: MetaModel) -> tuple[dict[str, Symbolic], list[str]]:
         """Any other name may be one in memory, or an old one. Loading and saving it shows."""
         renamed = self.renamed.tensors
-        placed = {name: tensor for name, tensor in renamed.items() if name in model.disk}
+        placed = {name: tensor for name, tensor in renamed.items() if _lies_as_on_disk(name, tensor, model)}
         others = {name: tensor.lazy for name, tensor in renamed.items() if name not in placed}
         loaded = {
             name: tensor
@@ -91,8 +109,26 @@ class Placer:
                 others.pop(used, None)
         return placed, list(others)
 
+    def _source_of(self, name: str) -> str:
+        return self.renamed.tensors[name].sources[0]
+
+    def _ask_relatives(self, model: MetaModel, unused: list[str]) -> None:
+        for name, reason in left_from_pretraining(model, unused).items():
+            self.dropped[self._source_of(name)] = reason
+            self.trained_but_dropped += 1
+            del self.unused[self._source_of(name)]
+        shapes = {
+            name: self.renamed.tensors[name].lazy.shape for name in unused if self._source_of(name) in self.unused
+        }
+        ways = []
+        for relative in relatives(model) if 0 < len(shapes) <= MOST_HEAD_TENSORS else ():
+            if all(map(relative.has_place_for, shapes)):
+                labels = label_count(relative, shapes)
+                ways.append(f"--set architectures={relative.name}" + (f" --set num_labels={labels}" if labels else ""))
+        self.advice = " or ".join(ways)
+
     def _account_for_left_over(self, name: str, model: MetaModel) -> None:
-        source = self.renamed.tensors[name].sources[0]
+        source = self._source_of(name)
         if model.computes(name):
             self.dropped[source] = "computed from the config"
         elif self.checkpoint.dialect is None and model.ignores(name):
@@ -144,9 +180,14 @@ class Placer:
                 f"The config does not fit the weights: {some(self.misfits.values(), 4)}. Check --config and --set."
             )
         if self.unused:
+            advice = (
+                f"They are the head of another class: pass {self.advice}"
+                if self.advice
+                else "Check --config, or write a --map"
+            )
             problems.append(
-                f"{label}: {model_name} has no place for {some(by_layer(self.unused), 8)}. "
-                "If they are no part of the model, use --drop GLOB; otherwise check --config, or write a --map."
+                f"{label}: {model_name} has no place for {some(by_layer(self.unused), 8)}. {advice}. "
+                "To leave them out instead, use --drop GLOB."
             )
         if self.unfilled:
             problem = f"{label}: {model_name} needs {some(by_layer(self.unfilled), 8)}, which the source lacks."
@@ -162,6 +203,10 @@ class Placer:
         if count := self.trained_but_dropped:
             notes.append(
                 f"{count} tensors that transformers does not run were left out; `port-model merge` keeps them."
+            )
+        if names := self.left_to_transformers:
+            notes.append(
+                f"The source lacks {some(names)}, which its class allows. transformers fills that in as it loads."
             )
         return notes
 

@@ -11,12 +11,16 @@ import torch
 from porting.checkpoint import Checkpoint, Level, Naming, Settings, without_wrappers
 from porting.errors import BadInput, MapError
 from porting.inputs import Inputs
+from porting.modeling.trained import Trained
+from porting.overlays.adapter import Adapter
 from porting.overlays.delta import extends_transformers_names
-from porting.overlays.lora import Adapter, Fit
+from porting.overlays.fit import Fit
 from porting.overlays.tower import add_tower
 from porting.plan import renaming
 from porting.plan.configuration import Configuration, Configurer
 from porting.plan.draft import Draft
+from porting.plan.foreign_adapter import in_transformers_names
+from porting.plan.heads import as_its_own_class, with_head
 from porting.plan.placement import Placement, Placer
 from porting.plan.plan import Plan, SideFiles
 from porting.plan.token_ids import agreed_token_ids, usable_generation_settings
@@ -24,6 +28,7 @@ from porting.plan.tokenizing import TokenizerFinder
 from porting.rules import Facts
 from porting.rules.provenance import Basis, Fact
 from porting.storage import first_with
+from porting.storage.text import with_numbers
 from porting.unknown_settings import UnknownSettings
 
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
@@ -127,7 +132,7 @@ class Planner:
 
     def _side_file(self, name: str) -> dict[str, Any]:
         folder = first_with(self.inputs.side_folders, name)
-        return folder.settings(folder.confined(name)) if folder else {}
+        return with_numbers(folder.settings(folder.confined(name))) if folder else {}
 
     def _processor_files(self, checkpoint: Checkpoint, facts: Facts | None) -> Mapping[str, Any]:
         if checkpoint.dialect and facts:
@@ -165,12 +170,19 @@ class _Converter:
             delta = _result_of(own_plan, Settings())
         return _result_of(plan, base.settings), delta
 
-    def for_adapter(self, base: Checkpoint, adapter: Adapter) -> Fit:
+    def for_adapter(self, base: Checkpoint, adapter: Adapter) -> tuple[Fit, Adapter]:
+        if adapter is self._planner.inputs.overlays.own_adapter:
+            base = as_its_own_class(base, adapter)
         draft = self._plan_base(base)
-        converted = _result_of(draft.provisional(), base.settings)
-        model = draft.configuration.model
+        plan, model = draft.provisional(), draft.configuration.model
         assert model
-        return Fit(converted, model.disk_name, model.is_stored_turned)
+        converted = _result_of(plan, base.settings)
+        if adapter.origin:
+            adapter = in_transformers_names(adapter, base, plan)
+        elif of_task := with_head(converted, plan, model, adapter):
+            converted, model = of_task
+            adapter = replace(adapter, config=None)  # it is part of the base's config now
+        return Fit(converted, Trained(model)), adapter
 
     def _plan_base(self, base: Checkpoint) -> Draft:
         self.bases.append(self._planner.draft_of(_as_base(base), self._settled))

@@ -3,7 +3,7 @@
 from porting.rules.dialect import Dialect
 from porting.rules.entries import Assumed, Choice, Derived, Read, Rows
 from porting.rules.facts import Facts, Unknown, Unsupported
-from porting.rules.files import ArrayFiles, Projector, RankFiles, TensorNames, Tower, TowerFiles, Unused
+from porting.rules.files import ArrayFiles, Projector, RankFiles, TensorNames, TensorShapes, Tower, TowerFiles, Unused
 from porting.rules.layouts import Alternating, Fused, Layout, Only, PlusOne, Resized, RopePairs, Transposed
 from porting.rules.ranks import COLUMNS, COPIES, ROWS, Cut
 from porting.rules.rule import Drop, Fill, Rule, identity, zeros
@@ -39,6 +39,7 @@ __all__ = [
     "Rows",
     "Rule",
     "TensorNames",
+    "TensorShapes",
     "TokenizerClass",
     "TokenizerFamily",
     "Tokens",

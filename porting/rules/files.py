@@ -36,7 +36,15 @@ class TensorNames:
     names: str
 
 
-KnownBy = RankFiles | ArrayFiles | TensorNames
+@dataclass(frozen=True)
+class TensorShapes:
+    """Shapes that give a framework away, where torch models have the same names."""
+
+    framework: str
+    fit: Callable[[Mapping[str, tuple[int, ...]]], bool]
+
+
+KnownBy = RankFiles | ArrayFiles | TensorNames | TensorShapes
 
 
 @dataclass(frozen=True)

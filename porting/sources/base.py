@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from porting import limits
 from porting.containers.torch_file import saved_as
-from porting.errors import BadInput, Damaged, some
+from porting.errors import BadInput, Damaged, shortened, some
 from porting.rules import Dialect
 from porting.storage import File, Folder, each, first_with
 from porting.tensors import LazyTensor
@@ -59,6 +59,20 @@ class Rank:
     tensors: Tensors
 
 
+@dataclass(frozen=True)
+class AdapterForm:
+    """A framework's own way to store a LoRA."""
+
+    settings: dict[str, Any]
+    """In the terms of adapter_config.json."""
+    respelt: Callable[[Tensors], Tensors] = dict
+    """Gives `lora_A` as [rank, in] and `lora_B` as [out, rank], each under its module's name in the framework."""
+
+
+class NoWeights(BadInput):
+    """A step's folder holds its settings alone, as some trainers leave it beside an export."""
+
+
 @dataclass
 class RawCheckpoint:
     """A checkpoint as its framework left it. Several ranks remain only where the files do not say how to join them."""
@@ -91,6 +105,8 @@ class RawCheckpoint:
     """Weight files in its folder that the framework is known not to load, with the reason."""
     tokenizer_settings: dict[str, Any] = field(default_factory=dict)
     """What the run's settings say of the tokenizer, in the terms of tokenizer_config.json."""
+    adapter: AdapterForm | None = None
+    """If it holds a LoRA that is not stored as peft stores one."""
 
 
 @dataclass(frozen=True)
@@ -113,6 +129,8 @@ class RunLayout:
     """Folders beside the weights that hold the config and the tokenizer."""
     model_folders: tuple[str, ...] = ()
     """Among several checkpoints side by side, the one that is the model."""
+    written_last: tuple[str, ...] = ()
+    """A step without this file is unfinished, if the run's earlier steps have it."""
 
 
 @dataclass(frozen=True)
@@ -177,6 +195,6 @@ def require_same(what: str, values: Iterable[tuple[object, Any]]) -> None:
     for file, value in others:
         if value != expected:
             raise BadInput(
-                f"{file}: its {what} ({value!s:.60}) differs from that of {first} ({expected!s:.60}). "
-                "They come from different steps or runs: use the files of one save."
+                f"{file}: its {what} ({shortened(value, 60)}) differs from that of {first} "
+                f"({shortened(expected, 60)}). They come from different steps or runs: use the files of one save."
             )

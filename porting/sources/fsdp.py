@@ -123,7 +123,7 @@ FORMAT = Format(
     runs=RunLayout(
         step_names=("global_step_{}",),
         inner_folders=r"global_step_\d+.*|actor|pytorch_model_fsdp_0|step.?\d+",
-        side_folders=("huggingface",),
+        side_folders=("huggingface", "lora_adapter"),
         model_folders=("actor",),  # verl saves the critic beside it
     ),
 )

@@ -9,9 +9,20 @@ from typing import Any
 
 from porting import limits
 from porting.containers.torch_file import read_torch
-from porting.errors import BadInput, Damaged, counted, reading
-from porting.sources.base import Format, Rank, RawCheckpoint, Request, RunLayout, Tensors, require_all, require_same
+from porting.errors import BadInput, Damaged, counted, reading, shortened
+from porting.sources.base import (
+    Format,
+    NoWeights,
+    Rank,
+    RawCheckpoint,
+    Request,
+    RunLayout,
+    Tensors,
+    require_all,
+    require_same,
+)
 from porting.sources.fsdp import open_distributed
+from porting.sources.megatron_adapters import adapter_form
 from porting.sources.state import leaves, ordinary_tensor, training_args
 from porting.storage import File, Folder, each
 from porting.tensors import Agreed, LazyTensor, join
@@ -21,7 +32,6 @@ FILE = "model_optim_rng.pt"
 LAYER = re.compile(r"((?:decoder|language_model\.encoder)\.layers\.)(\d+)(\..+)")
 EXPERT = re.compile(r"(.+\.local_experts\.)(\d+)(\..+)")
 FINAL_NORM = re.compile(r"(decoder|language_model\.encoder)\.final_")
-ENDS = re.compile(r"word_embeddings\.weight|\.final_\w*norm")
 OTHER_CUTS = (
     "tp_2d", "use_nd_matmul", "unaligned_linear", "moe_extended_tp", "moe_tp_extend_ep", "schedules_method",
     "noop_layers", "gtp_weight_remat_size", "expert_gtp_weight_remat_size",
@@ -93,8 +103,6 @@ def _require_recorded_order(places: dict[str, Place], recorded: list[Any], folde
 
 def _require_ends_in_place(places: dict[str, Place], chunks: list[list[Tensors]], folder: Folder, pp: int) -> None:
     """Layer numbers restart in every stage, so only the embedding and the last norm show the order of the stages."""
-    if not any(ENDS.search(name) for held in chunks for chunk in held for name in chunk):
-        return  # an adapter has neither
     for (label, (_, stage, _)), held in zip(places.items(), chunks):
         if stage == 0 and not any("embedding.word_embeddings" in name for name in held[0]):
             fault = "it is the first stage, and has no embedding"
@@ -124,8 +132,8 @@ def _rank_folders(folder: Folder) -> RawCheckpoint:
     for name in OTHER_CUTS:
         if args.get(name) and not (name.endswith("_size") and args[name] == 1):
             raise BadInput(
-                f"{example}: with {name} = {args[name]!r:.80}, its ranks are cut or numbered in a way that the "
-                "files do not describe. Save it again without that setting."
+                f"{example}: with {name} = {shortened(args[name], 80)}, its ranks are cut or numbered in a way "
+                "that the files do not describe. Save it again without that setting."
             )
     tp, pp, ep = (args.get(f"{kind}_model_parallel_size") or 1 for kind in ("tensor", "pipeline", "expert"))
     etp = (args.get("expert_tensor_parallel_size") or tp) if args.get("num_experts") else tp
@@ -141,6 +149,8 @@ def _rank_folders(folder: Folder) -> RawCheckpoint:
     chunks = [_chunks(state, args, file) for file, state in zip(files, states)]
     require_same("number of model chunks", [(file, len(held)) for file, held in zip(files, chunks)])
 
+    if any(".lora_A." in name or ".adapter." in name for name in chunks[0][0]):
+        raise BadInput(f"{folder}: it holds an adapter in rank files. Save it in the torch_dist format.")
     if pp > 1:
         _require_ends_in_place(places, chunks, folder, pp)
     _require_recorded_order(places, [_args(state, folder).get("rank") for state in states], folder, tp)
@@ -184,7 +194,8 @@ def _count(stack: LazyTensor) -> int:
     return stack.shape[0]
 
 
-def _distributed(folder: Folder) -> RawCheckpoint | None:
+def _distributed(request: Request) -> RawCheckpoint | None:
+    folder = request.folder
     recorded = folder.settings("metadata.json")
     if "sharded_backend" not in recorded:
         return None
@@ -203,7 +214,10 @@ def _distributed(folder: Folder) -> RawCheckpoint | None:
     files = list(checkpoint.files.values())
     dropped = {f"({len(state)} optimizer tensors)": "optimizer state"} if state else {}
     description = f"Megatron torch_dist format, {counted(len(files), 'file')}"
-    args = _args(common, folder) | {"ckpt_format": "torch_dist"}
+    if not tensors:
+        raise NoWeights(f"{folder}: it holds no weights. Give the folder that has them.")
+    adapter = adapter_form(tensors, training_args(common), request.settings("run_config.yaml"))
+    args = None if adapter and not training_args(common) else _args(common, folder) | {"ckpt_format": "torch_dist"}
     return RawCheckpoint(
         "megatron",
         description,
@@ -212,6 +226,7 @@ def _distributed(folder: Folder) -> RawCheckpoint | None:
         args,
         dropped=dropped,
         shares=checkpoint.chunks,
+        adapter=adapter,
     )
 
 
@@ -222,7 +237,9 @@ def read(request: Request) -> RawCheckpoint | None:
     with reading(folder, "a whole Megatron checkpoint"):
         if folder.folders_like(RANK):
             return _rank_folders(folder)
-        return _distributed(folder) if "metadata.json" in folder else None
+        if [found[0] for found in folder.files_like(".*")] == ["common.pt"]:
+            raise NoWeights(f"{folder}: it holds common.pt and no weights. Copy all files of the step into place.")
+        return _distributed(request) if "metadata.json" in folder else None
 
 
 FORMAT = Format(

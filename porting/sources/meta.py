@@ -6,14 +6,16 @@ from collections.abc import Callable, Collection
 from functools import partial
 
 from porting.containers import read_file
-from porting.errors import Damaged, counted
-from porting.sources.base import Checksum, Format, Rank, RawCheckpoint, Request, RunLayout, numbered_files
+from porting.errors import Damaged, counted, reading
+from porting.sources.base import AdapterForm, Checksum, Format, Rank, RawCheckpoint, Request, RunLayout, numbered_files
 from porting.sources.plain import MODELS, read_weights
 from porting.sources.state import weights_in
 from porting.storage import File, Folder, each
+from porting.storage.text import with_numbers
 
 RANK = r"consolidated\.(\d+)\.pth"
 SINGLE = r"consolidated(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
+ADAPTER = "lora.safetensors"
 rank_file = "consolidated.{:02d}.pth".format
 
 
@@ -48,12 +50,28 @@ def _checksums(folder: Folder, checklist: str, unused: Collection[str] = ()) -> 
     return [partial(_check_md5, folder, file, sums[file.name], checklist) for file in files]
 
 
+def add_params(raw: RawCheckpoint, request: Request) -> None:
+    raw.framework = "meta"
+    raw.took_config = "dim" in (request.config or {})
+    raw.settings = request.config if raw.took_config else request.settings("params.json")
+
+
+def _adapter_form(raw: RawCheckpoint) -> AdapterForm:
+    with reading(f"the params.json beside {raw.files[0]}", "that of a LoRA, with lora.rank and lora.scaling"):
+        lora = with_numbers((raw.settings or {})["lora"])
+        return AdapterForm({"r": lora["rank"], "lora_alpha": lora["scaling"] * lora["rank"]})
+
+
 def read(request: Request) -> RawCheckpoint | None:
     folder = request.folder
     # A Hub repo often holds transformers' files too, with the config and tokenizer that belong to them.
     if request.file is None and any(name in folder or f"{name}.index.json" in folder for name in MODELS):
         return None
-    if request.points_at(SINGLE):
+    is_adapter = request.points_at(re.escape(ADAPTER)) and request.settings("params.json") is not None
+    if is_adapter and (request.wants_adapter or not request.points_at(f"{SINGLE}|{RANK}")):
+        raw = read_weights(Request(folder, ADAPTER, request.side_folders))
+        assert raw
+    elif request.points_at(SINGLE):
         raw = read_weights(Request(folder, request.file or folder.files_like(SINGLE)[0][0], request.side_folders))
         assert raw
     elif request.points_at(RANK):
@@ -62,10 +80,11 @@ def read(request: Request) -> RawCheckpoint | None:
         raw = RawCheckpoint("", "", ranks, files, shares={str(file): rank.tensors for file, rank in zip(files, ranks)})
     else:
         return None
-    raw.framework, raw.rank_file = "meta", rank_file
+    add_params(raw, request)
+    raw.rank_file = rank_file
     raw.description = f"Meta consolidated files, {counted(len(raw.ranks), 'rank')}"
-    raw.took_config = "dim" in (request.config or {})
-    raw.settings = request.config if raw.took_config else request.settings("params.json")
+    if raw.files[0].name == ADAPTER:
+        raw.description, raw.adapter = "mistral-finetune's adapter", _adapter_form(raw)
     if "tokenizer.model" in folder.parent and "config.json" not in folder.parent:  # as Meta's first downloads lie
         raw.side_folders = [folder.parent]
     raw.checksums = _checksums(folder, "checklist.chk", unused=["params.json"] if raw.took_config else [])

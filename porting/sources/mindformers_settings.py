@@ -5,7 +5,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from porting import limits
-from porting.errors import BadInput, some
+from porting.errors import BadInput, shortened, some
 from porting.sources.base import Request
 from porting.storage import Folder
 
@@ -54,7 +54,7 @@ def _inherited(folder: Folder, run: RunSettings, read: list[str]) -> RunSettings
             home = home.parent if part == ".." else home / part
         if path.name not in [found[0] for found in home.files_like(YAML)]:
             raise BadInput(
-                f"{folder}: the run's YAML inherits settings from base_config {name!r:.200}, which is not there. "
+                f"{folder}: the run's YAML inherits settings from base_config {shortened(name)!r}, which is not there. "
                 "Copy that file into place, or remove it from base_config if it says nothing of the model."
             )
         bases |= _inherited(home, home.settings(path.name), read)

@@ -15,7 +15,18 @@ from porting.containers import kind_of, read_file
 from porting.containers.mindspore_file import Sharding, read_strategy
 from porting.containers.safetensors_file import read_safetensors
 from porting.errors import BadInput, Damaged, counted, damaged, reading, some
-from porting.sources.base import Format, Rank, RawCheckpoint, Request, RunLayout, Tensors, require_all, require_same
+from porting.sources.base import (
+    NUMBER,
+    Format,
+    Rank,
+    RawCheckpoint,
+    Request,
+    RunLayout,
+    Tensors,
+    numbers_in,
+    require_all,
+    require_same,
+)
 from porting.sources.mindformers_settings import given_run, model_settings, recorded_run, tokenizer_settings
 from porting.sources.plain import read_weights, written_by
 from porting.storage import File, Folder
@@ -70,6 +81,8 @@ def _step_file(folder: Folder, tag: str | None) -> re.Match[str]:
         chosen = [match for match in found if tag in (match[0], match[1], match[2])]
     elif len(found) > 1 and "meta.json" in folder:
         chosen = [match for match in found if match[0] == folder.settings("meta.json").get("last_ckpt_file")]
+    elif len({NUMBER.sub("", match[0]) for match in found}) == 1 and all(match[1] for match in found):
+        chosen = [max(found, key=lambda match: numbers_in(match[0]))]
     if len(chosen) != 1:
         if not found:
             raise BadInput(f"{folder}: this rank's checkpoint file is missing. Copy it into place.")

@@ -8,16 +8,28 @@ import torch
 from porting.containers import kind_of, read_file
 from porting.containers.safetensors_file import read_safetensors
 from porting.errors import BadInput, counted, reading
-from porting.rules import TensorNames
+from porting.rules import TensorNames, TensorShapes
 from porting.rules.names import compiled
-from porting.sources.base import Format, Rank, RawCheckpoint, Request, RunLayout, Tensors, require_all
+from porting.sources.base import AdapterForm, Format, Rank, RawCheckpoint, Request, RunLayout, Tensors, require_all
 from porting.sources.plain import read_weights, written_by
 from porting.sources.state import weights_in
 from porting.storage import File, each
+from porting.storage.text import with_numbers
 from porting.tensors import Agreed
 
 SHARD = r"model_state\.(?:tp(\d+))?_?(?:pp(\d+))?\.pdparams"
 STAGE = r"pp(\d+)"
+ADAPTER_SETTINGS = "lora_config.json"
+ADAPTER_SHARD = r"lora_model_state\.\w+\.pdparams"
+NOT_PEFTS = (
+    "target_modules",
+    "trainable_modules",
+    "enable_lora_list",
+    "scaling",
+    "lora_plus_scale",
+    "use_quick_lora",
+    "use_intermediate_api",
+)
 
 
 def _is_paddles(config: dict[str, Any] | None) -> bool:
@@ -71,23 +83,61 @@ def _shards(request: Request, config: dict[str, Any]) -> RawCheckpoint:
     )
 
 
+def _has_paddles_shapes(request: Request, raw: RawCheckpoint) -> bool:
+    shapes = {name: tensor.shape for name, tensor in raw.ranks[0].tensors.items()}
+    return any(entry.framework == "paddle" and entry.fit(shapes) for entry in request.declared(TensorShapes))
+
+
+def _turned_factors(tensors: Tensors) -> Tensors:
+    return {name: t.transpose() if name.endswith((".lora_A", ".lora_B")) else t for name, t in tensors.items()}
+
+
+def _adapter_form(own: dict[str, Any]) -> AdapterForm:
+    """Its patterns for modules are not peft's, and its tensors say the same."""
+    settings = {key: value for key, value in with_numbers(own).items() if key not in NOT_PEFTS}
+    settings |= {"use_rslora": own.get("rslora", False), "fan_in_fan_out": True}
+    for switch, method in (("pissa", "pissa"), ("loraga", "lora_ga")):
+        if own.get(switch):
+            settings["init_lora_weights"] = method
+    return AdapterForm(settings, _turned_factors)
+
+
+def _one_rank(request: Request, config: dict[str, Any] | None) -> RawCheckpoint | None:
+    writer = written_by(request)
+    is_unlabelled = writer in ("safetensors", "np")
+    if writer not in ("paddle", "pd") and not is_unlabelled:
+        return None
+    raw = read_weights(request, _read)
+    assert raw
+    is_known = _is_paddles(config) or request.settings(ADAPTER_SETTINGS) or _has_paddles_shapes(request, raw)
+    if is_unlabelled and not (is_known or (writer == "np" and _has_paddles_names(request, raw))):
+        return None
+    raw.framework, raw.description = "paddle", f"Paddle, {counted(len(raw.files), 'file')}"
+    return raw
+
+
 def read(request: Request) -> RawCheckpoint | None:
+    folder = request.folder
     took_config = _is_paddles(request.config)
     config = request.config if took_config else request.settings("config.json")
-    raw: RawCheckpoint | None
-    if request.points_at(SHARD) or (request.file is None and request.folder.folders_like(STAGE)):
-        with reading(request.folder, "a whole Paddle checkpoint"):
-            raw = _shards(request, config or {})
+    if request.points_at(ADAPTER_SHARD):
+        raise BadInput(
+            f"{folder}: the adapter is cut over ranks. Save it whole: LoRAModel.save_pretrained takes "
+            "merge_tensor_parallel=True, and the Trainer takes unified_checkpoint."
+        )
+    if request.points_at(SHARD) or (request.file is None and folder.folders_like(STAGE)):
+        with reading(folder, "a whole Paddle checkpoint"):
+            raw: RawCheckpoint | None = _shards(request, with_numbers(config or {}))
     else:
-        writer = written_by(request)
-        if writer not in ("paddle", "pd", "np") and not (writer == "safetensors" and _is_paddles(config)):
-            return None
-        raw = read_weights(request, _read)
-        assert raw
-        if writer == "np" and not (_is_paddles(config) or _has_paddles_names(request, raw)):
-            return None
-        raw.framework, raw.description = "paddle", f"Paddle, {counted(len(raw.files), 'file')}"
+        raw = _one_rank(request, config)
+    if raw is None:
+        return None
     raw.settings, raw.took_config = config, took_config
+    if any(".lora_" in name for name in raw.ranks[0].tensors):
+        if not (own := request.settings(ADAPTER_SETTINGS)):
+            raise BadInput(f"{folder}: {ADAPTER_SETTINGS}, which has the LoRA's alpha, is missing. Put it there.")
+        with reading(f"{folder}/{ADAPTER_SETTINGS}", "the settings of a LoRA"):
+            raw.adapter = _adapter_form(own)
     return raw
 
 

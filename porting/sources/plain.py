@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from porting.containers import kind_of, read_file
@@ -10,11 +11,14 @@ from porting.errors import BadInput, counted, reading, some
 from porting.rules import Projector
 from porting.sources.base import Format, Rank, RawCheckpoint, Request, RunLayout, Tensors
 from porting.sources.state import training_args, weights_in
+from porting.sources.steps import has_tag, last_finished, latest_first
 from porting.storage import File, Folder, each
 
 FRAMEWORK = "plain"
 MODELS = ["model.safetensors", "pytorch_model.bin", "model_state.pdparams", "pytorch_model_fsdp.bin"]
-ADAPTERS = ["adapter_model.safetensors", "adapter_model.bin"]
+ADAPTERS = ["adapter_model.safetensors", "adapter_model.bin", "lora_model_state.pdparams", "peft_model.safetensors"]
+LAST_FILE = "last.ckpt"
+"""Lightning's copy of its latest step."""
 NOT_WEIGHTS = r"(?!training_args|optim|scheduler|scaler|rng_state|random_states|master_weights|ckpt_strategy)"
 WEIGHT_FILE = NOT_WEIGHTS + r".*\.(safetensors|bin|pt|pth|ckpt|pdparams)"
 SHARD = re.compile(r"(.+)-\d{5}-of-\d{5,6}(\.\w+)")
@@ -48,7 +52,7 @@ def entry_file(request: Request) -> str | None:
     folder = request.folder
     name = request.file or _usual_entry(request) or _only_entry(folder)
     shard = SHARD.fullmatch(name or "")
-    if not shard:
+    if not shard or "-00001-of-00001." in shard[0]:
         return name
     index = f"{shard[1]}{shard[2]}.index.json"
     if index not in folder:
@@ -114,11 +118,36 @@ def read_weights(request: Request, parse: Callable[[File], Any] = read_file) -> 
     return RawCheckpoint(FRAMEWORK, counted(len(files), f"{kind_of(files[0])} shard"), [Rank(name, tensors)], files)
 
 
-def read(request: Request) -> RawCheckpoint | None:
+def _step_files(request: Request) -> list[str]:
+    """The latest first, in a run that saves each step as one file."""
+    if request.file or _usual_entry(request):
+        return []
+    names = [found[0] for found in request.folder.files_like(WEIGHT_FILE)]
+    steps = latest_first(name for name in names if name != LAST_FILE)
+    return [LAST_FILE, *steps] if steps and LAST_FILE in names else steps
+
+
+def _read_module_state(request: Request) -> RawCheckpoint | None:
     raw = read_weights(request)
     if raw:
         raw.is_module_state = True
     return raw
+
+
+def read(request: Request) -> RawCheckpoint | None:
+    steps = _step_files(request)
+
+    def read_step(name: str) -> RawCheckpoint:
+        raw = _read_module_state(replace(request, file=name))
+        assert raw
+        raw.description += f" ({name})"
+        raw.other_files = dict.fromkeys(steps, "another step")
+        return raw
+
+    if request.tag:
+        tagged = [name for name in steps if has_tag(name, request.tag)]
+        return read_step(tagged[0]) if tagged else None
+    return last_finished(request.folder, steps, read_step) if steps else _read_module_state(request)
 
 
 FORMAT = Format(
@@ -127,5 +156,10 @@ FORMAT = Format(
     WEIGHT_FILE,
     read,
     order=100,
-    runs=RunLayout(step_names=("checkpoint-{}",), settings_files=("config.json", "adapter_config.json")),
+    takes_tag=True,
+    runs=RunLayout(
+        step_names=("checkpoint-{}",),
+        settings_files=("config.json", "adapter_config.json"),
+        written_last=("trainer_state.json",),
+    ),
 )

@@ -1,7 +1,7 @@
 """Finding the model's weights in a saved object that may also hold an optimizer and counters."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
@@ -79,9 +79,19 @@ class SavedWeights:
     dropped: dict[str, str]
 
 
+def _beside_lightnings_model(saved: Any, paths: Iterable[KeyPath]) -> set[str]:
+    """Lightning loads `state_dict`. Under weight averaging that is the average, and the rest serves to resume."""
+    if not (isinstance(saved, dict) and {"pytorch-lightning_version", "state_dict"} <= saved.keys()):
+        return set()
+    return {path[0] for path in paths if path[0] != "state_dict" and not OPTIMIZER.fullmatch(path[0])}
+
+
 def weights_in(saved: Any, file: object) -> SavedWeights:
     found = {path: value for path, value in leaves(saved, file).items() if path}
-    names, dropped = pick_weights({path: getattr(value, "ndim", 2) for path, value in found.items()})
+    others = _beside_lightnings_model(saved, found)
+    axes = {path: getattr(value, "ndim", 2) for path, value in found.items() if path[0] not in others}
+    names, dropped = pick_weights(axes)
+    dropped |= {f"{key}.*": "training state; Lightning's model is `state_dict`" for key in sorted(others)}
     if not names:
         raise BadInput(f"{file}: it holds no model weights. Give the file with the model's state_dict().")
     return SavedWeights(

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import json
 import re
+from collections.abc import Mapping
 from typing import Any
 
 import yaml
@@ -40,3 +42,20 @@ def _bounded(values: Any) -> Any:
         if not (level := [value for inner in nested for value in inner]):
             return values
     raise ValueError(f"it is over the limit of {limits.NESTING} levels or {limits.YAML_BYTES:,} values")
+
+
+NUMBER = re.compile(r"-?(0|[1-9]\d{0,17})(\.\d+)?([eE][-+]?\d{1,2})?")
+STAYS_TEXT = re.compile(r"(.*_)?(version|name|names|path|dir|type|tag|revision|commit|hash|prefix|token|id2label)")
+
+
+def with_numbers(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Editors and shell scripts put quotes around numbers, and around true and false."""
+    return {key: value if STAYS_TEXT.fullmatch(str(key)) else _unquoted(value) for key, value in settings.items()}
+
+
+def _unquoted(value: Any) -> Any:
+    if isinstance(value, dict):
+        return with_numbers(value)
+    if isinstance(value, str) and (NUMBER.fullmatch(value) or value.lower() in ("true", "false")):
+        return json.loads(value.lower())
+    return value
