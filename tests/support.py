@@ -1,11 +1,13 @@
 """Helpers that judge with plain transformers, and writers of checkpoints that share nothing with the product."""
 
+import atexit
 import collections
 import json
 import os
 import shutil
 import subprocess
 import sys
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,7 +20,22 @@ from safetensors.torch import load_file, save_file
 import porting
 
 ROOT = Path(__file__).parent.parent
-CASES = ROOT / "tests" / "cases"
+
+
+def unpacked_cases():
+    """Some cases are packed to save space. The processes of one test run share one folder with all of them."""
+    if "UNPACKED_CASES" not in os.environ:
+        folder = os.environ["UNPACKED_CASES"] = tempfile.mkdtemp(prefix="cases-")
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)
+        for path in (ROOT / "tests" / "cases").iterdir():
+            if path.is_dir():
+                shutil.copytree(path, Path(folder, path.name))
+            elif path.suffix == ".xz":
+                shutil.unpack_archive(path, folder, filter="data")
+    return Path(os.environ["UNPACKED_CASES"])
+
+
+CASES = unpacked_cases()
 ALL_CASES = sorted(path.parent.name for path in CASES.glob("*/case.json"))
 
 
@@ -82,7 +99,11 @@ def refused(case, out, **options):
 
 def load(folder):
     name = read_json(Path(folder, "config.json"))["architectures"][0]
-    auto = transformers.AutoModelForImageTextToText if "Llava" in name else transformers.AutoModelForCausalLM
+    auto = (
+        transformers.AutoModelForImageTextToText
+        if name.endswith("ConditionalGeneration")
+        else transformers.AutoModelForCausalLM
+    )
     model, outcome = auto.from_pretrained(
         folder, dtype=torch.float32, trust_remote_code="CodeGeeX" in name, output_loading_info=True
     )
