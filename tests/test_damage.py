@@ -35,6 +35,9 @@ FILES = [
 def test_a_damaged_file_is_named(case, out, name, pattern, damage):
     checkpoint = case(name)
     file = checkpoint.file(pattern)
+    if damage == "missing" and pattern.endswith(".index.json"):  # a lone shard needs none
+        shard = checkpoint.file("model-00001-of-00001.safetensors")
+        shard.rename(shard.with_name("model-00001-of-00002.safetensors"))
     content = {"truncated": file.read_bytes()[: file.stat().st_size * 2 // 3], "empty": b"", "pointer": POINTER}
     file.unlink() if damage == "missing" else file.write_bytes(content[damage])
     message = refused(checkpoint, out)

@@ -192,7 +192,7 @@ def test_verify_compares_any_folder_with_its_source(out):
         porting.verify(out, case.source)
     held[second.replace(".3.", ".33.")] = held.pop(second)
     save_file(held, out / "model.safetensors")
-    with pytest.raises(porting.CheckFailed, match="experts.33"):
+    with pytest.raises(porting.CheckFailed, match=r"needs model.layers.1.block_sparse_moe.experts.3.w2"):
         porting.verify(out)
 
 

@@ -48,7 +48,8 @@ def test_a_mindspore_file_cut_between_records_is_not_taken_for_tied(case, out):
 def test_a_trainers_steps_are_chosen_by_its_record_or_a_tag(case):
     source = case("mindspore-llama-training-crc").source
     (source / "llama_rank_0-1_10.ckpt").write_bytes(b"")
-    assert "--tag" in porting.inspect(source).problems[0]
+    assert any("llama_rank_0-1_10.ckpt is unfinished" in note for note in porting.inspect(source).notes)
+    assert "empty" in porting.inspect(source, tag="10").problems[0]
     assert porting.inspect(source, tag="2").ok
     (source / "meta.json").write_text('{"last_ckpt_file": "llama_rank_0-1_2.ckpt"}')
     assert porting.inspect(source).ok

@@ -29,6 +29,7 @@ from porting.sources.base import (
 )
 from porting.sources.mindformers_settings import given_run, model_settings, recorded_run, tokenizer_settings
 from porting.sources.plain import read_weights, written_by
+from porting.sources.steps import last_finished, latest_first
 from porting.storage import File, Folder
 from porting.tensors import Agreed, LazyTensor, Shape, blocks, paste, raw_bytes
 
@@ -189,14 +190,31 @@ def _times(first: Shape, second: Shape) -> Shape:
     return tuple(a * b for a, b in zip(first, second, strict=True))
 
 
+def _finished_step(request: Request, steps: list[str]) -> tuple[str, list[str]]:
+    """Its file, and a note on each later step that was passed over."""
+    chosen = _step_file(request.folder, request.tag)[0]
+    if request.tag or "meta.json" in request.folder or len(steps) == 1:
+        return chosen, []
+
+    def read_step(name: str) -> RawCheckpoint:
+        raw = read_weights(replace(request, file=name))
+        assert raw
+        return raw
+
+    finished = last_finished(request.folder, latest_first(steps), read_step)
+    return finished.files[0].name, finished.notes
+
+
 def read(request: Request) -> RawCheckpoint | None:
     folder, raw = request.folder, None
+    notes: list[str] = []
     homes = [folder, *(folder / name for name in ("checkpoint", "checkpoint_network") if name in folder)]
     home = next((home for home in homes if request.file is None and home.folders_like(RANK)), None)
     if home is None:
         trainer_files = [found for found in folder.files_like(STEP_FILE) if found[1]]
         if request.file is None and trainer_files:
-            request = replace(request, file=_step_file(folder, request.tag)[0])
+            name, notes = _finished_step(request, [found[0] for found in trainer_files])
+            request = replace(request, file=name)
         elif request.tag:
             return None
         if written_by(request) not in ("mindspore", "ms"):
@@ -213,6 +231,7 @@ def read(request: Request) -> RawCheckpoint | None:
         raw.framework, raw.settings = "mindspore", settings
         raw.description = f"MindSpore, {counted(len(raw.files), 'file')}"
         raw.ranks[0].tensors = _weights(raw.ranks[0].tensors, raw.dropped)
+    raw.notes += notes
     raw.took_config, raw.tokenizer_settings = bool(given), tokenizer_settings(run)
     raw.other_files = {found[0]: "another step" for found in folder.files_like(STEP_FILE) if found[1]}
     raw.checksums = [partial(_check_crc, file) for file in raw.files if _has_crc_in_header(file)]
