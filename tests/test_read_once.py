@@ -5,12 +5,14 @@ import threading
 from collections import Counter, OrderedDict
 
 import pytest
-from support import tiny, trained, write_meta, write_zero
+import torch
+from support import CASES, Case, tiny, trained, write_meta, write_zero
 
 import porting
 from porting import pace
 from porting.checks.folder import FolderCheck
 from porting.storage.file import LocalFile
+from porting.writer import source_pages
 
 PAGE = 4096
 LAYERS = 48
@@ -106,3 +108,17 @@ def test_checks_that_wait_for_the_writers_end_would_read_both_again(monkeypatch,
     monkeypatch.setattr(FolderCheck, "early_tasks", lambda check, on_disk: [])
     of_source, of_output = shares_missed(monkeypatch, tmp_path, meta)
     assert of_source > 1.5 and of_output > 0.5
+
+
+@pytest.mark.parametrize(("room", "is_freed"), [(0, True), (1e12, False)])
+def test_a_source_that_does_not_fit_the_cache_is_freed_behind_the_checks(monkeypatch, out, room, is_freed):
+    freed = []
+    monkeypatch.setattr(source_pages, "cache_room", lambda: room)
+    monkeypatch.setattr(source_pages, "free_pages", lambda path, ranges: freed.extend((path, *span) for span in ranges))
+    checkpoint = Case(CASES / "meta-llama2-mp2")
+    checkpoint.port(out)
+    first_rank = checkpoint.file("consolidated.00.pth")
+    content = first_rank.read_bytes()
+    passed = b"".join(content[start:stop] for path, start, stop in freed if path == first_rank)
+    matrix = torch.load(first_rank)["layers.0.attention.wq.weight"]
+    assert (matrix.view(torch.uint8).numpy().tobytes() in passed) == is_freed

@@ -54,10 +54,11 @@ def write_and_check(
 
     with SourceCheck.watching(inputs, tensors.values(), is_first, pace) as source_check, ExitStack() as stack:
         with ExitStack() as riding:
-            if pace:
+            if isinstance(trail, FollowedTrail):
                 files = {leaf.file.whole for leaf in walk(tensors.values()) if isinstance(leaf, Stored)}
                 stack.enter_context(spooled(files, _source_bytes_under_way(plan, steps), staging.root))
-                riding.enter_context(side_by_side(tasks, pace, steps.by_name))
+                riding.enter_context(trail.source_pages.watching(tensors.values()))
+                riding.enter_context(side_by_side(tasks, trail.pace, steps.by_name))
             writer.write(source_check.audit, trail)
             if is_first:
                 add_side_files()

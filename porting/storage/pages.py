@@ -1,8 +1,10 @@
 """Advice to the system on its cache of a local file's pages. Where it takes none, nothing happens."""
 
+import math
 import os
+import re
 from collections.abc import Iterable
-from pathlib import PurePath
+from pathlib import Path, PurePath
 
 Ranges = Iterable[tuple[int, int]]
 
@@ -23,3 +25,10 @@ def free_pages(path: PurePath, ranges: Ranges) -> None:
 def fetch_pages(path: PurePath, ranges: Ranges) -> None:
     """These alone, and none around them."""
     _advise(path, ranges, "POSIX_FADV_WILLNEED")
+
+
+def cache_room() -> float:
+    """The bytes that the system could keep cached, where it says so."""
+    info = Path("/proc/meminfo")
+    available = re.search(r"MemAvailable: +(\d+) kB", info.read_text()) if info.exists() else None
+    return int(available[1]) * 1024 if available else math.inf

@@ -12,6 +12,7 @@ from porting.pace import Pace
 from porting.storage.pages import free_pages
 from porting.tensors import LazyTensor, Stored
 from porting.tensors.coverage import Coverage, Span
+from porting.writer.source_pages import SourcePages
 
 OPEN_SHARDS = 8
 """Earlier ones were freed long ago."""
@@ -75,10 +76,13 @@ class FollowedTrail(Trail):
         self._read_again = read_again
         self._step_of = {name: step for step, names in enumerate(steps) for name in names}
         self._passed: dict[PurePath, Coverage] = {}
+        self.source_pages = SourcePages()
         self.pace = Pace([sum(on_disk[name].nbytes for name in names) for names in steps], self._mark_passed)
 
     def before_write(self, name: str) -> None:
-        self.pace.wait_to_write(self._step_of[name])
+        step = self._step_of[name]
+        self.pace.wait_to_write(step)
+        self.source_pages.latest_step = max(step, self.source_pages.latest_step)
 
     def after_write(self, name: str, path: Path, length: int) -> None:
         self.pace.wrote(self._step_of[name], length)
@@ -97,6 +101,7 @@ class FollowedTrail(Trail):
         self.pace.stop()
 
     def _mark_passed(self, step: int) -> None:
+        self.source_pages.free_through(step)
         for name in self._steps[step]:
             tensor = self._on_disk[name]
             if isinstance(tensor, Stored) and tensor.nbytes and name not in self._read_again:
