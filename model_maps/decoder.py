@@ -1,9 +1,11 @@
 """Names and facts that the Llama-like families share."""
 
 import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
-from porting.rules import Derived, Facts, Unsupported
+from porting.rules import Derived, Facts, Read, Rule, Unsupported
 
 LAYER = "model.layers.{n}."
 EMBEDDING, NORM, HEAD = "model.embed_tokens", "model.norm", "lm_head"
@@ -79,3 +81,48 @@ def llama3_scaling(
         "high_freq_factor": float(high_freq_factor),
         "original_max_position_embeddings": original_max_position_embeddings,
     }
+
+
+def is_class(*names: str) -> Callable[[Mapping[str, Any]], bool]:
+    """Whether a config names one of these."""
+    return lambda config: config.get("architectures") in [[name] for name in names]
+
+
+SAME_KEYS: dict[str, Any] = {
+    "vocab_size": Read(),
+    "hidden_size": Read(),
+    "intermediate_size": Read(),
+    "num_hidden_layers": Read(),
+    "num_attention_heads": Read(),
+    "hidden_act": "silu",
+    "rms_norm_eps": Read(),
+    "max_position_embeddings": Read(),
+    **{f"{role}_token_id": Read(absent=None) for role in ("bos", "eos", "pad")},
+}
+"""For a config that was copied from Llama's."""
+
+
+def stretched_rope(scaling: Mapping[str, Any]) -> dict[str, Any]:
+    """The two kinds that transformers' early Llama had, and that models copied from it have."""
+    kind = scaling.get("rope_type", scaling.get("type"))
+    if kind not in ("linear", "dynamic"):
+        raise Unsupported("rope_scaling", scaling)
+    return {"rope_type": kind, "factor": float(scaling["factor"])}
+
+
+def same_names(*names: str) -> list[Rule]:
+    return [Rule(name, name) for name in names]
+
+
+def under(prefix: str, rules: Iterable[Rule]) -> list[Rule]:
+    """A text model's rules, for the class that holds it beside a vision model."""
+    return [replace(rule, target=prefixed(prefix, rule.target)) if rule.target else rule for rule in rules]
+
+
+def prefixed(prefix: str, target: str | tuple[str, ...]) -> str | tuple[str, ...]:
+    return prefix + target if isinstance(target, str) else tuple(prefix + name for name in target)
+
+
+def nested(model_type: str, keys: Iterable[str]) -> Derived:
+    """A text model's config, from the facts that have its keys."""
+    return Derived(lambda facts: {"model_type": model_type} | {key: facts[key] for key in keys}, "the flat settings")

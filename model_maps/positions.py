@@ -1,5 +1,6 @@
 """RoPE and attention windows for references. What the user gives goes before what the source records."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -33,8 +34,12 @@ def rope_for(params: Params, positions: Tensor, size: int, theta: float, scaling
     length = scaling.get("original_max_position_embeddings") or params.setting("max_position_embeddings")
     plain = plain_frequencies(size, theta)
     match scaling.get("rope_type", scaling.get("type")):
-        case None | "default" | "dynamic":  # dynamic scaling begins past the context length
+        case None | "default":
             return Rope.at(positions, plain)
+        case "dynamic":
+            excess = max(0, (int(positions.max()) + 1) / (length or math.inf) - 1)
+            growth = (1 + scaling["factor"] * excess) ** (size / (size - 2))
+            return Rope.at(positions, plain_frequencies(size, theta * growth))
         case "linear":
             return Rope.at(positions, plain / scaling["factor"])
         case "llama3":

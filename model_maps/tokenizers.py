@@ -24,9 +24,31 @@ QWEN_2_5_ORDINARY = (
 QWEN_3_ORDINARY = ("<tool_response>", "</tool_response>", "<think>", "</think>")
 
 
+QWEN_PATTERN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+
+def is_first_qwen(bare: BareVocabulary) -> bool:
+    is_qwens = bare.settings.get("tokenizer_class") == "QWenTokenizer" or bare.architecture.startswith("Qwen2")
+    return is_qwens and bare.kind is VocabularyFile.TIKTOKEN
+
+
+def first_qwen(bare: BareVocabulary) -> Completion | None:
+    if not is_first_qwen(bare):
+        return None
+    return Completion(
+        special=QWEN_2 + tuple(f"<|extra_{number}|>" for number in range(205)),
+        settings={"eos_token": "<|endoftext|>", "pad_token": "<|endoftext|>", "add_bos_token": False},
+        stops=("<|endoftext|>", "<|im_end|>"),
+        pattern=QWEN_PATTERN,
+        composes=True,
+    )
+
+
 def llama_3(bare: BareVocabulary) -> Completion | None:
     """Meta's code appends 256 tokens."""
-    if bare.kind is not VocabularyFile.TIKTOKEN:
+    if bare.kind is not VocabularyFile.TIKTOKEN or bare.architecture.startswith("Llama4") or is_first_qwen(bare):
         return None
     reserved = (f"reserved_special_token_{number}" for number in range(256))
     names = tuple(f"<|{LLAMA_3_NAMED.get(offset) or next(reserved)}|>" for offset in range(256))
@@ -53,6 +75,7 @@ def qwen(bare: BareVocabulary) -> Completion | None:
 
 
 LLAMA_3 = TokenizerFamily("llama3", llama_3)
+FIRST_QWEN = TokenizerFamily("qwen1", first_qwen)
 QWEN = TokenizerFamily("qwen", qwen)
 LLAMA_CLASS = TokenizerClass("LlamaTokenizer", r"(?i)llama.*", VocabularyFile.SENTENCEPIECE, rebuilds=True)
 GPT_2_CLASS = TokenizerClass("GPT2Tokenizer", r"GPT2Tokenizer(Fast)?", VocabularyFile.MERGES)

@@ -81,6 +81,9 @@ class Settings:
         for level in sorted(PROVENANCE):
             if level is Level.SET_OPTION or not dialect.owns(self[level]):
                 facts |= facts_of(level, in_old_spelling(self[level], self[Level.SET_OPTION]))
+        for key, fact_name in dialect.doubts.items():
+            if key in facts and key not in self[Level.SET_OPTION]:
+                facts[fact_name] = facts.pop(key)
         named = facts.pop("architectures", None)
         if named and named.value:
             facts["architecture"] = replace(named, value=first_class(named.value))

@@ -79,11 +79,11 @@ class Checkpoint:
         return f"{some(names, 2)} {change.value}" if change else some(names, 2)
 
     def recognised(self) -> Checkpoint:
-        """With the first installed map that fits, unless --map named one."""
+        """With the first installed map that fits, unless --map named one. Names alone are the weakest sign."""
         if self.dialect_is_given:
             return self
         shapes = self._shapes()
-        for dialect in maps.installed():
+        for dialect in sorted(maps.installed(), key=lambda dialect: dialect.goes_by_names):
             facts = Facts({}, shapes, self.settings.own(dialect), framework=self.framework)
             if facts.run(f"{dialect.name} looked at the source", dialect.recognises, facts):
                 return replace(self, dialect=dialect)

@@ -11,7 +11,7 @@ from porting.checks.dataset import dataset_text
 from porting.checks.machine import Machine
 from porting.checks.probe import DATASET_TOKENS, SAMPLE, Probe, Prober
 from porting.checks.references import OtherModel, RecordedLogits
-from porting.checks.runs import Run, SourceSide, model_of, plan_run, source_side
+from porting.checks.runs import Run, SourceSide, Trifle, model_of, plan_run, source_side, trifle_of
 from porting.errors import BadInput
 from porting.inputs import Inputs, open_inputs
 from porting.options import Options
@@ -68,6 +68,10 @@ class Subject:
     @cached_property
     def source(self) -> SourceSide | None:
         return source_side(self.machine, self.plan)
+
+    @cached_property
+    def trifle(self) -> Trifle | None:
+        return trifle_of(self.machine, self.plan)
 
     @cached_property
     def unwritten(self) -> Run:

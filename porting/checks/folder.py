@@ -15,6 +15,7 @@ from porting.checks.runs import model_of
 from porting.checks.same_config import same_computation
 from porting.checks.stand_in import on_this_machine
 from porting.checks.tokenizer import check_tokenizer
+from porting.checks.trifle import check_trifle
 from porting.errors import BadInput, MapError, PortError, cause_of, place_of, some
 from porting.findings import Check
 from porting.modeling.config import build_config
@@ -149,6 +150,7 @@ def _run_all(passes: Passes) -> list[Check]:
     steps: dict[str, Callable[[], Check | list[Check] | None]] = {
         "logits": passes.logits,
         "base logits": passes.base_logits,
+        "deviation": lambda: check_trifle(passes.subject) if passes.source else None,
         "rounding": passes.rounding,
         "reference": passes.reference,
         "coverage": passes.coverage,

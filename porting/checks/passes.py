@@ -6,24 +6,23 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
 
 from porting.checks.evaluator import Evaluator, Subject
 from porting.checks.machine import Task
 from porting.checks.parity import HUGE, Comparison, Verdict, measure
 from porting.checks.probe import Probe
 from porting.checks.references import OtherModel, RecordedLogits
-from porting.checks.rounding import is_rounding, without_rounding
+from porting.checks.rounding import is_rounding, same_after_any_rounding, without_rounding
 from porting.checks.runs import Run, SourceSide, exact_weights, model_run
-from porting.checks.same_config import same_computation
+from porting.checks.same_config import config_value, same_computation
 from porting.checks.text import FLUENT_PARAMETERS, FLUENT_PERPLEXITY, LOOSE_PERPLEXITY, WORSE_THAN_RECORDED, TextScore
-from porting.checks.values import Same, differing
+from porting.checks.values import Same, cut_to_fit, differing
 from porting.errors import some
 from porting.findings import Check
 from porting.forward import Trace
 from porting.modeling.meta_model import Loaded, MetaModel
 from porting.plan import Plan, Planner
-from porting.tensors import LazyTensor, dtype_name, same_but_for_rounding, walk
+from porting.tensors import LazyTensor, dtype_name, walk
 
 Tensors = Mapping[str, LazyTensor]
 
@@ -82,6 +81,8 @@ class Passes:
         passes = {(self.main_run, probe): compares_passes}
         if source and compares_passes:
             passes[source.run, probe] = True
+        if source and self.subject.trifle:
+            passes[self.subject.trifle.run, probe] = False
         if isinstance(reference, OtherModel):
             passes |= {(self.in_float32, probe): True, (reference.run, probe): True}
         for base, base_source, base_probe in self._checked_bases():
@@ -184,7 +185,7 @@ class Passes:
 
     def _compare_expectations(self, verdict: Verdict, trace: Trace) -> None:
         for key, expected in trace.expected_config.items():
-            actual = _config_value(self.model.module.config, key)
+            actual = config_value(self.model.module.config, key)
             if actual != expected:
                 verdict.fail(f"{key} is {actual}, where the source has {expected}")
 
@@ -248,11 +249,11 @@ class Passes:
                 break
         best = min(verdicts, key=lambda v: (v.check.status != "passed", v.check.measures.get("max_error", 0)))
         theirs = (
-            _cut_to_fit(reference.run.weights.tensors, self.written.tensors)
+            cut_to_fit(reference.run.weights.tensors, self.written.tensors)
             if isinstance(reference, OtherModel)
             else None
         )
-        return self._complete(best, theirs, _same_after_any_rounding, "the reference model's")
+        return self._complete(best, theirs, same_after_any_rounding, "the reference model's")
 
     @cached_property
     def base_for_text(self) -> Subject | None:
@@ -314,29 +315,3 @@ def _against_source(name: str, ours: Run, subject: Subject, source: SourceSide, 
     verdict = Comparison(name, source.about, subject.padded_vocabulary).of_runs(ours, source.run, probe.batch)
     verdict.check.blind_to = source.blind_to
     return verdict
-
-
-def _config_value(config: Any, key: str) -> Any:
-    """A key may lead into a part, as `vision_config.image_size` does. The text config needs no mention."""
-    part, _, inner_key = key.rpartition(".")
-    if part:
-        return getattr(getattr(config, part, None), inner_key, None)
-    return getattr(config, key, getattr(config.get_text_config(), key, None))
-
-
-def _same_after_any_rounding(theirs: Any, ours: Any) -> bool:
-    """Either side may have been merged in float32 and rounded by another tool."""
-    if same_but_for_rounding(theirs, ours):
-        return True
-    narrow, wide = sorted((theirs, ours), key=lambda block: block.itemsize)
-    return is_rounding(wide, narrow)
-
-
-def _cut_to_fit(theirs: Tensors, ours: Tensors) -> Tensors:
-    """The logits were judged for their width already, so a vocabulary is compared on the rows that both have."""
-    fitted = dict(theirs)
-    for name, tensor in ours.items():
-        other = theirs.get(name)
-        if other is not None and other.ndim == tensor.ndim == 2 and other.shape[0] > tensor.shape[0]:
-            fitted[name] = other.narrow(0, 0, tensor.shape[0])
-    return fitted

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from porting.tensors import LazyTensor, Shape, same_bits
+from porting.tensors import LazyTensor, Shape, same_bits, same_but_for_rounding
 
 PRODUCT_NOISE = 1e-6
 """A product may differ in its last bit with the shape of the block, and then round the other way."""
@@ -65,3 +65,11 @@ def without_rounding(written: Mapping[str, LazyTensor], exact: Mapping[str, Lazy
     """Only the tensors that were rounded."""
     rounded = [name for name in exact if name in written and _is_narrower(written[name], exact[name])]
     return {name: Unrounded.of(exact[name], written[name]) for name in rounded}
+
+
+def same_after_any_rounding(theirs: torch.Tensor, ours: torch.Tensor) -> bool:
+    """Either side may have been merged in float32 and rounded by another tool."""
+    if same_but_for_rounding(theirs, ours):
+        return True
+    narrow, wide = sorted((theirs, ours), key=lambda block: block.itemsize)
+    return is_rounding(wide, narrow)

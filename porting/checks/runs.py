@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -148,10 +148,27 @@ def params_of(plan: Plan, dialect: Dialect) -> Params:
     )
 
 
-def _reference_run(machine: Machine, plan: Plan, dialect: Dialect) -> Run:
+@dataclass(frozen=True)
+class Trifle:
+    """A slight way in which the class differs from the source, and the source as it was trained."""
+
+    about: str
+    run: Run
+
+
+def trifle_of(machine: Machine, plan: Plan) -> Trifle | None:
+    dialect = plan.checkpoint.dialect
+    if not (dialect and dialect.trifle and dialect.reference):
+        return None
+    facts = plan.checkpoint.facts(plan.facts)
+    about = facts.run("named its trifle", dialect.trifle, facts)
+    return Trifle(about, _reference_run(machine, plan, dialect, as_trained=True)) if about else None
+
+
+def _reference_run(machine: Machine, plan: Plan, dialect: Dialect, as_trained: bool = False) -> Run:
     shards = plan.checkpoint.shards
     ranks = [RankTensors({without_wrappers(name): tensor for name, tensor in shard.items()}) for shard in shards]
-    params = params_of(plan, dialect)
+    params = replace(params_of(plan, dialect), as_trained=as_trained)
     image_token = plan.config.get("image_token_id", plan.config.get("image_token_index"))
 
     def compute(batch: Batch, forward_pass: ForwardPass) -> Trace:

@@ -28,3 +28,12 @@ def _as_json(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_as_json(item) for item in value]
     return value
+
+
+def config_value(config: Any, key: str) -> Any:
+    """A key may lead into a part, as `vision_config.image_size` does. The text config needs no mention."""
+    part, _, inner_key = key.rpartition(".")
+    if part:
+        inner = getattr(config, part, None)
+        return inner.get(inner_key) if isinstance(inner, dict) else getattr(inner, inner_key, None)
+    return getattr(config, key, getattr(config.get_text_config(), key, None))

@@ -10,6 +10,7 @@ from porting.checks.machine import Machine, reach
 from porting.modeling.meta_model import Loaded
 from porting.tensors import LazyTensor, blocks, walk
 
+Tensors = Mapping[str, LazyTensor]
 Same = Callable[[torch.Tensor, torch.Tensor], bool]
 
 
@@ -58,3 +59,13 @@ def differing(
                     names.append(label)
                 advance(piece)
     return list(dict.fromkeys(name for found in machine.processes.gather(names) for name in found))
+
+
+def cut_to_fit(theirs: Tensors, ours: Tensors) -> Tensors:
+    """The logits were judged for their width already, so a vocabulary is compared on the rows that both have."""
+    fitted = dict(theirs)
+    for name, tensor in ours.items():
+        other = theirs.get(name)
+        if other is not None and other.ndim == tensor.ndim == 2 and other.shape[0] > tensor.shape[0]:
+            fitted[name] = other.narrow(0, 0, tensor.shape[0])
+    return fitted

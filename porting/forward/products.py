@@ -98,6 +98,9 @@ class Products:
         part = weight.narrow(0, rows.start, rows.stop - rows.start)
         return self._widened(part.transpose().read().T if weight.by_columns else part.read())
 
+    def row_lengths(self, weight: LazyTensor) -> torch.Tensor:
+        return torch.cat([self._block(weight, rows).norm(dim=1) for rows in _row_ranges(weight)])
+
     def _adapted(self, inputs: torch.Tensor, weight: Adapted) -> torch.Tensor:
         update = self.linear(self.linear(inputs, weight.down), weight.up)
         outputs = self.linear(inputs, weight.base) + weight.scale * update

@@ -9,6 +9,7 @@ from typing import Any
 
 from porting.checkpoint import Checkpoint, Level
 from porting.errors import BadInput, reading, shortened, some
+from porting.inputs.bundles import adapters_in, base_of, bundle_of
 from porting.inputs.companions import is_projector
 from porting.inputs.locating import REPO_ID
 from porting.inputs.opened import Inputs
@@ -63,8 +64,10 @@ def lacks_its_base(checkpoint: Checkpoint) -> bool:
     return not set(map(plain_name, adapter.parts)) <= holders
 
 
-def recorded_base(checkpoint: Checkpoint) -> tuple[str, str | None]:
+def recorded_base(inputs: Inputs, checkpoint: Checkpoint) -> tuple[str, str | None]:
     """Its path or repo id, and its revision."""
+    if bundle := bundle_of(inputs, checkpoint):
+        return base_of(bundle, checkpoint), None
     settings = _settings(checkpoint.raw) or {}
     return str(settings.get("base_model_name_or_path") or ""), settings.get("revision")
 
@@ -139,7 +142,18 @@ def _note_other_base(inputs: Inputs, settings: dict[str, Any]) -> None:
         inputs.notes.append(f"The adapter names {shown} as its base, and was applied to {source.label}.")
 
 
-def given_adapter(inputs: Inputs, checkpoint: Checkpoint) -> Adapter:
+def given_adapters(inputs: Inputs, checkpoint: Checkpoint) -> list[Adapter]:
+    bundle = bundle_of(inputs, checkpoint)
+    if bundle is None:
+        return [_given_adapter(inputs, checkpoint)]
+    adapters = adapters_in(bundle, checkpoint)
+    for adapter in adapters:
+        _check_settings(inputs, adapter)
+    _note_other_base(inputs, {"base_model_name_or_path": base_of(bundle, checkpoint)})
+    return adapters
+
+
+def _given_adapter(inputs: Inputs, checkpoint: Checkpoint) -> Adapter:
     raw = checkpoint.raw
     trained = {name: tensor for name, tensor in checkpoint.tensors.items() if name not in raw.frozen}
     whole, adapter = _separated(checkpoint, trained | _trained_beside(inputs, raw))

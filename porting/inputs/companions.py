@@ -27,7 +27,7 @@ def _configs(inputs: Inputs) -> list[Config]:
     """Those that may describe the result, the strongest first."""
     overlays = inputs.overlays
     configs = [inputs.base.settings[Level.CONFIG_OPTION]]
-    configs += [adapter.config or {} for adapter in reversed(overlays.adapters)]
+    configs += [adapter.config or adapter.added_config for adapter in reversed(overlays.adapters)]
     if overlays.delta:
         configs.append(overlays.delta.settings[Level.CONFIG_FILE])
     return [*configs, inputs.base.settings[Level.CONFIG_FILE]]

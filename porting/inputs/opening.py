@@ -10,7 +10,8 @@ from porting import maps
 from porting.checkpoint import Level, Settings
 from porting.errors import BadInput, did_you_mean
 from porting.files import carried_files, judge_other_weights
-from porting.inputs.adapters import given_adapter, lacks_its_base, recorded_base, without_own_adapter
+from porting.inputs.adapters import given_adapters, lacks_its_base, recorded_base, without_own_adapter
+from porting.inputs.bundles import bundle_of
 from porting.inputs.companions import is_projector, open_tower
 from porting.inputs.locating import locate_base
 from porting.inputs.opened import Inputs
@@ -33,7 +34,7 @@ def open_inputs(source: PathLike, options: Options, names_stay: bool = False, re
     is_source_tagged = not options.lora or _has_steps(location, options.tag)
     inputs.base = inputs.read("source", given, options.tag if is_source_tagged else None)
     tagged = "source"
-    if not names_stay and lacks_its_base(inputs.base):
+    if not names_stay and (bundle_of(inputs, inputs.base) or lacks_its_base(inputs.base)):
         tagged = _put_base_under(inputs, given)
     for adapter in options.lora:
         role = inputs.new_adapter_role()
@@ -65,7 +66,7 @@ def _put_base_under(inputs: Inputs, given: Settings) -> str:
     adapter, role = inputs.locations["source"], inputs.new_adapter_role()
     inputs.locations[role] = adapter
     inputs.locations["source"] = locate_base(
-        adapter, *recorded_base(inputs.base), inputs.reads_values, inputs.options.progress
+        adapter, *recorded_base(inputs, inputs.base), inputs.reads_values, inputs.options.progress
     )
     inputs.base = inputs.read("source", given)
     inputs.notes.append(
@@ -80,11 +81,11 @@ def _open_overlays(inputs: Inputs, tagged: str) -> None:
         inputs.locate("delta", options.delta)
         delta = inputs.read("delta")
         if is_projector(inputs, delta) or holds_adapter(delta):
-            overlays.adapters.append(given_adapter(inputs, delta))
+            overlays.adapters.extend(given_adapters(inputs, delta))
         else:
             overlays.delta = delta
     for role in inputs.adapter_roles:
-        overlays.adapters.append(given_adapter(inputs, inputs.read(role, tag=options.tag if role == tagged else None)))
+        overlays.adapters.extend(given_adapters(inputs, inputs.read(role, tag=options.tag if role == tagged else None)))
 
 
 def _account_for_settings(inputs: Inputs, names_stay: bool) -> None:

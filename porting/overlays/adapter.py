@@ -37,6 +37,8 @@ class Adapter:
     """By the base's names: what is added to them, for an adapter that had to be brought into those names."""
     config: dict[str, Any] | None = None
     """The whole model's config, if one was saved with the adapter."""
+    added_config: dict[str, Any] = field(default_factory=dict)
+    """What its trainer adds to the base's config."""
     origin: Checkpoint | None = None
     """Where it was read from, if it has another framework's names."""
 
@@ -60,7 +62,8 @@ class Adapter:
     @property
     def needs_model(self) -> bool:
         """Whether it cannot be merged by names and shapes alone."""
-        return bool(self.token_rows or self.setting("target_parameters") or self.setting("task_type") in HEAD_TASKS)
+        has_head = self.setting("task_type") in HEAD_TASKS
+        return bool(self.token_rows or self.added_config or self.setting("target_parameters") or has_head)
 
 
 def plain_name(name: str) -> str:

@@ -101,7 +101,10 @@ class _Merger:
         self.fit = fit
         self.adapter = adapter
         self.base = fit.base
-        self.config = _described_by(adapter, fit.base.settings[Level.CONFIG_FILE])
+        self.config: Mapping[str, Any] = {
+            **_described_by(adapter, fit.base.settings[Level.CONFIG_FILE]),
+            **adapter.added_config,
+        }
         self.tensors = dict(fit.base.tensors)
         self.round_to = dict(fit.base.round_to)
         self.changes: dict[str, Change] = {}

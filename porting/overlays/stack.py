@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from porting.checkpoint import Checkpoint
@@ -21,12 +21,6 @@ class Translator(Protocol):
     def for_adapter(self, base: Checkpoint, adapter: Adapter) -> tuple[Fit, Adapter]: ...
 
 
-def _adapted(base: Checkpoint, adapter: Adapter, translator: Translator, has_its_names: bool) -> Checkpoint:
-    if has_its_names and not adapter.needs_model:
-        return apply_adapter(Fit(base), adapter)
-    return apply_adapter(*translator.for_adapter(base, adapter))
-
-
 @dataclass
 class Overlays:
     own_adapter: Adapter | None = None
@@ -43,16 +37,25 @@ class Overlays:
     def change_weights(self) -> bool:
         return bool(self.delta or self.all_adapters)
 
+    def _adapted(self, base: Checkpoint, adapter: Adapter, translator: Translator, has_its_names: bool) -> Checkpoint:
+        fit = Fit(base)
+        if adapter.needs_model or not has_its_names:
+            fit, adapter = translator.for_adapter(base, adapter)
+        if self.tower and any(name.startswith(self.tower.declared.prefix) for name in adapter.names()):
+            original, _ = self.tower.placed()
+            fit = replace(fit, base=replace(fit.base, tensors=original | fit.base.tensors))
+        return apply_adapter(fit, adapter)
+
     def laid_over(self, checkpoint: Checkpoint, translator: Translator) -> Checkpoint:
         if self.own_adapter:
-            checkpoint = _adapted(checkpoint, self.own_adapter, translator, has_its_names=True)
+            checkpoint = self._adapted(checkpoint, self.own_adapter, translator, has_its_names=True)
         if delta := self.delta:
             if not shares_names(checkpoint, delta):
                 checkpoint, delta = translator.for_delta(checkpoint, delta)
             checkpoint = apply_delta(checkpoint, delta)
         for adapter in self.adapters:
             has_its_names = bool(checkpoint.dialect) and adapter.fits(checkpoint)
-            checkpoint = _adapted(checkpoint, adapter, translator, has_its_names)
+            checkpoint = self._adapted(checkpoint, adapter, translator, has_its_names)
         if self.tower:
             checkpoint = add_tower(checkpoint, self.tower)
         return checkpoint

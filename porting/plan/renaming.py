@@ -8,9 +8,9 @@ from porting.checkpoint import Checkpoint, without_wrappers
 from porting.errors import BadInput, MapError, ShapeError
 from porting.modeling.meta_model import MetaModel
 from porting.modeling.symbolic import Symbolic
-from porting.rules import Dialect, Drop, Facts
+from porting.rules import Beside, Dialect, Drop, Facts
 from porting.rules.names import folded
-from porting.tensors import LazyTensor
+from porting.tensors import LazyTensor, join
 
 WRAPPER_DEPTH = 5
 
@@ -21,6 +21,8 @@ class Renamed:
     """Under transformers' names, each with the source's names that it comes from."""
     unused: dict[str, LazyTensor] = field(default_factory=dict)
     dropped: dict[str, str] = field(default_factory=dict)
+    parts: dict[str, dict[Beside, Symbolic]] = field(default_factory=dict)
+    """Of the targets that several rules give."""
     trained_but_dropped: int = 0
     prefix: str = ""
     problems: list[str] = field(default_factory=list)
@@ -65,8 +67,19 @@ def by_rules(checkpoint: Checkpoint, dialect: Dialect, facts: Facts) -> Renamed:
             problems[str(error)] = str(error)
         except ShapeError as error:
             problems.setdefault(folded(name), f"{name} {list(tensor.shape)} does not fit its rule: {error}.")
+    for target, parts in renamed.parts.items():
+        try:
+            renamed.tensors[target] = _side_by_side(parts)
+        except ShapeError as error:
+            problems.setdefault(folded(target), f"The parts of {target} do not fit together: {error}.")
     renamed.problems = list(problems.values())
     return renamed
+
+
+def _side_by_side(parts: dict[Beside, Symbolic]) -> Symbolic:
+    places = sorted(parts, key=lambda beside: beside.place)
+    sources = tuple(name for place in places for name in parts[place].sources)
+    return Symbolic(join([parts[place].lazy for place in places], places[0].axis), sources)
 
 
 def _apply_rule(renamed: Renamed, name: str, tensor: LazyTensor, dialect: Dialect, facts: Facts) -> None:
@@ -83,4 +96,7 @@ def _apply_rule(renamed: Renamed, name: str, tensor: LazyTensor, dialect: Dialec
     for target, part in rule.apply(found, tensor, facts).items():
         if target in renamed.tensors:
             raise ShapeError(f"{renamed.tensors[target].sources[0]} already gives {target}")
-        renamed.tensors[target] = Symbolic(part, (name,))
+        if rule.beside:
+            renamed.parts.setdefault(target, {})[rule.beside] = Symbolic(part, (name,))
+        else:
+            renamed.tensors[target] = Symbolic(part, (name,))

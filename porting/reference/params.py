@@ -17,6 +17,8 @@ class Params:
     """What the user gave, under transformers' keys, and the answers to the map's choices."""
     vocabulary: Mapping[str, int] = field(default_factory=dict)
     """The tokenizer's, if there is one."""
+    as_trained: bool = False
+    """True in the pass that measures a map's `trifle`. In the others, the reference follows transformers there."""
 
     def __getitem__(self, key: str) -> Any:
         return self.recorded[key]
@@ -37,3 +39,7 @@ class Params:
             if key.startswith(f"{given_key}."):
                 given[key.removeprefix(f"{given_key}.")] = value
         return replace(self, recorded=recorded, given=given)
+
+    def with_part(self, given_key: str) -> Params:
+        """For a map whose own facts have the keys of one part. What is given for the part goes first."""
+        return replace(self, given={**self.given, **self.part(given_key, {}).given})

@@ -92,6 +92,9 @@ class Weights:
         bias = rank.tensors.get(full.removesuffix("weight") + "bias")
         return 0.0 if bias is None else self._pass.whole(bias)
 
+    def row_lengths(self, *names: str) -> Tensor:
+        return self._pass.products.row_lengths(self._matrix(names))
+
     def times(self, x: Tensor, matrix: LazyTensor) -> Tensor:
         """`x @ matrix.T`, a block at a time."""
         return self._pass.linear(x, matrix)

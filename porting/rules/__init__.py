@@ -3,10 +3,34 @@
 from porting.rules.dialect import Dialect
 from porting.rules.entries import Assumed, Choice, Derived, Read, Rows
 from porting.rules.facts import Facts, Unknown, Unsupported
-from porting.rules.files import ArrayFiles, Projector, RankFiles, TensorNames, TensorShapes, Tower, TowerFiles, Unused
-from porting.rules.layouts import Alternating, Fused, Layout, Only, PlusOne, Resized, RopePairs, Transposed
-from porting.rules.ranks import COLUMNS, COPIES, ROWS, Cut
-from porting.rules.rule import Drop, Fill, Rule, identity, zeros
+from porting.rules.files import (
+    ArrayFiles,
+    Bundle,
+    BundlePart,
+    Projector,
+    RankFiles,
+    SettingsFile,
+    TensorNames,
+    TensorShapes,
+    Tower,
+    TowerFiles,
+    Unused,
+)
+from porting.rules.layouts import (
+    Alternating,
+    Fused,
+    Layout,
+    Only,
+    PlusOne,
+    Resized,
+    RopePairs,
+    Stacked,
+    Transposed,
+    Unflattened,
+    UnitRows,
+)
+from porting.rules.ranks import COLUMNS, COPIES, ROWS, SUMMED, Cut
+from porting.rules.rule import Beside, Drop, Fill, Rule, identity, zeros
 from porting.rules.spellings import OldSpelling
 from porting.rules.tokens import BareVocabulary, Completion, TokenizerClass, TokenizerFamily, Tokens, VocabularyFile
 
@@ -14,10 +38,14 @@ __all__ = [
     "COLUMNS",
     "COPIES",
     "ROWS",
+    "SUMMED",
     "Alternating",
     "ArrayFiles",
     "Assumed",
     "BareVocabulary",
+    "Beside",
+    "Bundle",
+    "BundlePart",
     "Choice",
     "Completion",
     "Cut",
@@ -38,6 +66,8 @@ __all__ = [
     "RopePairs",
     "Rows",
     "Rule",
+    "SettingsFile",
+    "Stacked",
     "TensorNames",
     "TensorShapes",
     "TokenizerClass",
@@ -46,6 +76,8 @@ __all__ = [
     "Tower",
     "TowerFiles",
     "Transposed",
+    "Unflattened",
+    "UnitRows",
     "Unknown",
     "Unsupported",
     "Unused",

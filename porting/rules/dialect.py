@@ -34,6 +34,8 @@ class Dialect:
         config: Mapping[str, Any] | None = None,
         facts: Mapping[str, Any] | None = None,
         reference: Callable[..., Any] | None = None,
+        trifle: Condition | None = None,
+        doubts: Mapping[str, str] | None = None,
         supported: Mapping[str, Collection[Any] | Condition] | None = None,
         known: str | Callable[[Config], str] = "",
         suspect: Mapping[str, Collection[Any]] | None = None,
@@ -61,6 +63,9 @@ class Dialect:
         self.config = dict(config or {})
         self.facts = dict(facts or {})
         self.reference = reference
+        self.trifle = trifle
+        self.doubts = dict(doubts or {})
+        self.goes_by_names = recognises is None
         self.supported = dict(supported or {})
         self.known = known
         self.suspect = dict(suspect or {})

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 Config = Mapping[str, Any]
@@ -44,7 +44,16 @@ class TensorShapes:
     fit: Callable[[Mapping[str, tuple[int, ...]]], bool]
 
 
-KnownBy = RankFiles | ArrayFiles | TensorNames | TensorShapes
+@dataclass(frozen=True)
+class SettingsFile:
+    """One file of weights, whose settings lie beside it in a JSON or YAML file."""
+
+    label: str
+    weights: str
+    settings: str
+
+
+KnownBy = SettingsFile | RankFiles | ArrayFiles | TensorNames | TensorShapes
 
 
 @dataclass(frozen=True)
@@ -88,4 +97,26 @@ class Projector:
     names: str
 
 
-Companion = Tower | Projector
+@dataclass(frozen=True)
+class BundlePart:
+    """Some of a bundle's tensors. They are laid over the base as one adapter."""
+
+    prefixes: Mapping[str, str]
+    """Those of its tensors, and what each becomes."""
+    lora: Config | None = None
+    """In the terms of adapter_config.json."""
+    config: Config = field(default_factory=dict)
+    """What it adds to the base's config."""
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """One checkpoint with all that a run trained, over several pretrained models. Each function takes its settings."""
+
+    recognises: Callable[[Config], bool]
+    parts: Callable[[Config], Sequence[BundlePart]]
+    base: Callable[[Config], str]
+    """The path or repo of the model that goes under the parts."""
+
+
+Companion = Tower | Projector | Bundle

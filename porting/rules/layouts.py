@@ -6,10 +6,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+import torch
+
 from porting.rules.facts import Condition, Facts, evaluated
 from porting.rules.provenance import Basis, Fact
 from porting.rules.ranks import shares
-from porting.tensors import Constant, LazyTensor, MeanRow, Sum, join
+from porting.tensors import Constant, LazyTensor, MeanRow, Normalised, Sum, join
 
 Parts = list[LazyTensor]
 PADDED_VOCABULARY = "padded_vocab_size"
@@ -32,8 +34,11 @@ class Transposed:
 class RopePairs:
     """Each head's rows rotate in adjacent pairs, where transformers rotates halves. Of q, k and v, v is spared."""
 
+    head_size: Callable[[Facts], int] | None = None
+    """If it is not the fact `head_dim`."""
+
     def __call__(self, tensors: Parts, facts: Facts) -> Parts:
-        size = facts["head_dim"]
+        size = self.head_size(facts) if self.head_size else facts["head_dim"]
         picks = [*range(0, size, 2), *range(1, size, 2)]
         return [tensor.reorder_rows(size, picks) for tensor in tensors[:2]] + tensors[2:]
 
@@ -50,6 +55,34 @@ class Fused:
         groups = tensor.split(shares(tensor.shape[0], [1] * evaluated(self.groups, facts)))
         sizes = shares(groups[0].shape[0], evaluated(self.parts, facts))
         return [join(part) for part in zip(*(group.split(sizes) for group in groups))]
+
+
+@dataclass(frozen=True)
+class Stacked:
+    """The parts that an earlier layout gave, one after another in one tensor."""
+
+    def __call__(self, tensors: Parts, facts: Facts) -> Parts:
+        return [join(tensors)]
+
+
+@dataclass(frozen=True)
+class Unflattened:
+    """A stack of `count` matrices, stored as one matrix."""
+
+    count: Callable[[Facts], int]
+
+    def __call__(self, tensors: Parts, facts: Facts) -> Parts:
+        (tensor,) = tensors
+        rows = shares(tensor.shape[0], [1] * self.count(facts))
+        return [tensor.reshape((len(rows), rows[0], *tensor.shape[1:]))]
+
+
+@dataclass(frozen=True)
+class UnitRows:
+    """The source scales each row to length 1 as it runs. The result is float32."""
+
+    def __call__(self, tensors: Parts, facts: Facts) -> Parts:
+        return [Normalised(tensor.shape, torch.float32, tensor) for tensor in tensors]
 
 
 @dataclass(frozen=True)

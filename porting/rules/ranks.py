@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import reduce
 
 from porting.errors import ShapeError, some
 from porting.rules.facts import Facts, evaluated
-from porting.tensors import Agreed, LazyTensor, join
+from porting.tensors import Agreed, LazyTensor, Sum, join
 
 Pieces = Sequence[tuple[str, LazyTensor]]
 
@@ -23,9 +24,13 @@ class Cut:
     whole_bias: bool = False
     some_ranks: bool = False
     """An expert may lie on fewer ranks than there are."""
+    summed: bool = False
+    """Each rank holds an addend. The sum is float32."""
 
     def joined(self, pieces: Pieces, facts: Facts) -> LazyTensor:
         first = pieces[0][1]
+        if self.summed:
+            return reduce(Sum.of, (piece for _, piece in pieces))
         if self.axis is None or (self.whole_bias and first.ndim == 1):
             return Agreed.among(pieces)
         if any(piece.shape != first.shape for _, piece in pieces):
@@ -52,3 +57,4 @@ def shares(length: int, proportions: Sequence[int]) -> list[int]:
 COPIES = Cut(None)
 ROWS = Cut(0)
 COLUMNS = Cut(1, whole_bias=True)
+SUMMED = Cut(None, summed=True)

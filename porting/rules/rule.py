@@ -24,6 +24,14 @@ def several(value: Any) -> tuple[Any, ...]:
 
 
 @dataclass(frozen=True)
+class Beside:
+    """Several rules give one target. Their tensors lie side by side along `axis`, each at its `place`."""
+
+    place: int
+    axis: int = 0
+
+
+@dataclass(frozen=True)
 class Rule:
     """Source names, with or without `.weight` or `.bias`, and what they become. The first rule that matches wins."""
 
@@ -36,6 +44,7 @@ class Rule:
     when: Condition | None = None
     doubt: str = ""
     """A drafted rule that nobody has reviewed. A map that has one does not run."""
+    beside: Beside | None = None
 
     def __post_init__(self) -> None:
         wanted = {word for target in several(self.target) for word in placeholders(target)}

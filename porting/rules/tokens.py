@@ -48,6 +48,10 @@ class Completion:
     settings: Mapping[str, Any] = field(default_factory=dict)
     """Defaults for tokenizer_config.json."""
     stops: tuple[str, ...] = ()
+    pattern: str | None = None
+    """That splits text for a tiktoken vocabulary, if it is not the commonest one."""
+    composes: bool = False
+    """Whether text is brought into Unicode's composed form, NFC, first."""
 
 
 @dataclass(frozen=True)
@@ -65,7 +69,7 @@ class TokenizerClass:
     name: str
     spellings: str
     """A regular expression for the names by which files ask for it."""
-    default_for: VocabularyFile
+    default_for: VocabularyFile | None = None
     """Such a vocabulary is read by this class if its files name none."""
     rebuilds: bool = False
     """It ignores the pipeline in the files and puts BOS before a text, so its files are read without it."""

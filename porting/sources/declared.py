@@ -1,13 +1,15 @@
 """Files that belong to no framework, and by which a map says that its model is known."""
 
 import re
+from dataclasses import replace
 
 from porting.containers.numpy_files import read_npy
 from porting.containers.torch_file import read_torch
 from porting.errors import BadInput, counted
-from porting.rules import ArrayFiles, RankFiles
+from porting.rules import ArrayFiles, RankFiles, SettingsFile
 from porting.rules.names import compiled
 from porting.sources.base import Format, Rank, RawCheckpoint, Request, numbered_files, require_same
+from porting.sources.plain import read_weights
 from porting.sources.state import leaves, training_args, weights_in
 from porting.storage import Folder
 
@@ -63,7 +65,19 @@ def _ranks(folder: Folder, declared: RankFiles) -> RawCheckpoint | None:
     )
 
 
+def _with_settings(request: Request, declared: SettingsFile) -> RawCheckpoint:
+    raw = read_weights(replace(request, file=declared.weights))
+    assert raw
+    raw.framework, raw.description = FRAMEWORK, declared.label
+    raw.took_config = bool(request.config) and not {"architectures", "model_type"} & set(request.config or ())
+    raw.settings = request.config if raw.took_config else request.settings(declared.settings)
+    return raw
+
+
 def read(request: Request) -> RawCheckpoint | None:
+    for pair in request.declared(SettingsFile):
+        if request.points_at(re.escape(pair.weights)):
+            return _with_settings(request, pair)
     for arrays in request.declared(ArrayFiles):
         if request.points_at(_array_pattern(arrays)):
             return _arrays(request.folder, arrays)

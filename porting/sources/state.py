@@ -9,6 +9,7 @@ from typing import Any
 from porting import limits
 from porting.containers.pickles import Opaque
 from porting.errors import BadInput
+from porting.sources.mmengine import model_settings
 from porting.tensors import LazyTensor
 
 KeyPath = tuple[str, ...]
@@ -103,7 +104,7 @@ def training_args(saved: Any) -> dict[str, Any] | None:
     """The settings that training loops save beside the weights."""
     if not isinstance(saved, dict):
         return None
-    settings: dict[str, Any] = {}
+    settings = model_settings(saved)
     for key in ("config", "hyper_parameters", "model_args", "args"):
         group = saved.get(key)
         if isinstance(group, Opaque):

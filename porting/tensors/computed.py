@@ -56,6 +56,17 @@ class MeanRow(LazyTensor):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class Normalised(LazyTensor):
+    """A matrix with each row scaled to length 1."""
+
+    base: LazyTensor
+
+    def fill(self, start: Shape, out: torch.Tensor) -> None:
+        rows = self.base.read((start[0], 0), (len(out), self.shape[1])).float()
+        out.copy_(torch.nn.functional.normalize(rows)[:, start[1] : start[1] + out.shape[1]])
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Sum(LazyTensor):
     """`base + scale * other`, rounded once."""
 

@@ -53,6 +53,12 @@ def end_of_turn_tokens(template: Any, vocabulary: Mapping[str, int]) -> list[str
     return [token for token in END_OF_TURN if token in text and token in vocabulary]
 
 
+def _rename_pieces(model: dict[str, Any], names: Mapping[int, str]) -> None:
+    """A tokenizer's settings may give a spare piece another text."""
+    if isinstance(model["vocab"], dict):
+        model["vocab"] = {names.get(number, piece): number for piece, number in model["vocab"].items()}
+
+
 def _with_tokens(original: SourceTokenizer, appended: list[str], renamed: Mapping[str, str]) -> Any:
     backend = original.backend
     wanted = {n: token for n, token in original.added.items() if backend.token_to_id(token["content"]) != n}
@@ -75,6 +81,8 @@ def _with_tokens(original: SourceTokenizer, appended: list[str], renamed: Mappin
         if token["content"] in renamed:
             text = renamed[token["content"]]
             token |= flags | {"content": text, "special": not text.isspace()}
+    if original.encoder == "sentencepiece":
+        _rename_pieces(spec["model"], {number: token["content"] for number, token in wanted.items()})
     spec["added_tokens"] = [added[number] for number in sorted(added)]
     result = tokenizers.Tokenizer.from_str(json.dumps(spec))
     for number, token in added.items():

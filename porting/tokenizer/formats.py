@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import json
 import re
+import unicodedata
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,13 +16,14 @@ from porting import maps
 from porting.errors import BadInput, PortError, cause_of
 from porting.modeling import tokenizers as library
 from porting.publishable import publishable
-from porting.rules import BareVocabulary, TokenizerClass, TokenizerFamily, VocabularyFile
+from porting.rules import BareVocabulary, Completion, TokenizerClass, TokenizerFamily, VocabularyFile
 from porting.storage import File, Folder
 
 MAIN_FILES = (
     r"tokenizer\.json",
     r"tokenizer\.model(\.v\d+)?|sentencepiece\.bpe\.model|spiece\.model",
     r"tekken\.json",
+    r".+\.tiktoken",
     r"vocab\.(json|txt)",
 )
 COMPANIONS = r"merges\.txt|vocab\.(json|txt)|(source|target)\.spm|bpe\.codes"
@@ -155,13 +157,15 @@ def _read(folder: Folder, name: str, hints: Hints) -> SourceTokenizer:
     return original
 
 
+def _completion(original: SourceTokenizer, kind: VocabularyFile, hints: Hints) -> Completion | None:
+    bare = BareVocabulary(kind, hints.architecture, {**hints.settings, **original.settings})
+    return next(filter(None, (family.complete(bare) for family in maps.offered(TokenizerFamily))), None)
+
+
 def _complete(original: SourceTokenizer, kind: VocabularyFile, vocabulary: Mapping[Any, int], hints: Hints) -> None:
     """Add the tokens that only the tokenizer's code has."""
-    if original.added:
-        return
-    bare = BareVocabulary(kind, hints.architecture, {**hints.settings, **original.settings})
-    completion = next(filter(None, (family.complete(bare) for family in maps.offered(TokenizerFamily))), None)
-    if completion is None:
+    completion = _completion(original, kind, hints)
+    if original.added or completion is None:
         return
     new = [text for text in (*completion.special, *completion.ordinary) if text not in vocabulary]
     ids = {**vocabulary, **{text: len(vocabulary) + offset for offset, text in enumerate(new)}}
@@ -212,8 +216,13 @@ def _read_tiktoken(original: SourceTokenizer, content: bytes, hints: Hints) -> N
     ranks = {base64.b64decode(token): int(rank) for token, rank in map(bytes.split, filter(None, content.splitlines()))}
     if sorted(ranks.values()) != list(range(len(ranks))) or any(bytes([byte]) not in ranks for byte in range(256)):
         raise ValueError("tokens are missing")
-    original.backend, pattern = library.convert_tiktoken(ranks)
-    original.encode, original.encoder = _tiktoken_encoder(ranks, pattern), "tiktoken"
+    completion = _completion(original, VocabularyFile.TIKTOKEN, hints) or Completion(())
+    original.backend, pattern = library.convert_tiktoken(ranks, completion.pattern)
+    original.encode = encode = _tiktoken_encoder(ranks, pattern)
+    original.encoder = "tiktoken"
+    if completion.composes:
+        original.backend.normalizer = tokenizers.normalizers.NFC()
+        original.encode = lambda text: encode(unicodedata.normalize("NFC", text))
     _complete(original, VocabularyFile.TIKTOKEN, ranks, hints)
     original.ends = _ends(original.settings, adds_bos=True)
 
