@@ -89,15 +89,17 @@ def test_every_switch_and_name_without_a_counterpart_is_listed_at_once(case):
     assert all(word in problems for word in (*switches, "new_proj", "new_mlp"))
 
 
-def test_megatrons_prediction_layers_are_never_dropped_unasked(case, out):
+def test_megatrons_prediction_layers_are_left_out_with_a_note_and_kept_by_merge(case, tmp_path, out):
     checkpoint = case("megatron-qwen3-tied")
     edit_torch(
         checkpoint.file("mp_rank_00_001/*.pt"),
         lambda saved: saved["model"].update({"mtp.layers.0.eh_proj.weight": torch.ones(4, 4)}),
     )
-    with pytest.raises(porting.BadInput, match=r"mtp\.layers\.0\.eh_proj"):
-        checkpoint.port(out)
-    assert checkpoint.port(out, drop=["mtp.*"]).dropped["mtp.layers.0.eh_proj.weight"] == "--drop"
+    report = checkpoint.port(out)
+    assert "mtp.layers.0.eh_proj.weight" in report.dropped
+    assert any("`port-model merge` keeps them" in note for note in report.notes)
+    porting.merge(checkpoint.source, tmp_path / "merged")
+    assert torch.equal(weights(tmp_path / "merged")["mtp.layers.0.eh_proj.weight"], torch.ones(4, 4))
 
 
 def test_a_fused_projection_is_taken_apart_on_each_rank_before_the_join(out):

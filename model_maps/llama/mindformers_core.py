@@ -4,9 +4,11 @@ from torch import Tensor
 
 from model_maps import decoder as to
 from model_maps.llama import mindformers
-from model_maps.llama.megatron import BIASES, EMBEDDING, LAYER, QKV, architecture, rules
-from model_maps.llama.megatron_args import SWITCHED_OFF
-from model_maps.llama.megatron_forward import Gpt
+from model_maps.megatron import layers
+from model_maps.megatron.args import SWITCHED_OFF
+from model_maps.megatron.forward import Gpt
+from model_maps.megatron.layers import EMBEDDING, LAYER, QKV
+from model_maps.megatron.llama import BIASES, architecture
 from model_maps.positions import rope_for
 from porting.reference import Batch, Params, Rope, Weights, split_fused, swiglu
 from porting.rules import Alternating, Choice, Derived, Dialect, Facts, Fused, Only, Read, Rows
@@ -88,7 +90,10 @@ GATE_UP = Only(alternates_mlp, Alternating(), otherwise=Fused((1, 1)))
 
 MINDFORMERS_CORE = Dialect(
     "mindformers-mcore",
-    rules(Only(stacks_qkv, Fused(to.qkv), otherwise=Fused(to.qkv, groups=to.kv_heads)), GATE_UP, GATE_UP),
+    layers.ENDS,
+    layers.NORMS,
+    layers.attention(Only(stacks_qkv, Fused(to.qkv), otherwise=layers.BY_GROUP)),
+    layers.dense(GATE_UP),
     about="dense Qwen2, Qwen3 and Llama under mindformers' Megatron-style names",
     recognises=lambda facts: facts.framework == "mindspore" and facts.has(QKV[0]),
     architecture=Derived(architecture),

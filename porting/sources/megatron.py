@@ -18,11 +18,13 @@ from porting.sources.base import (
     Request,
     RunLayout,
     Tensors,
+    numbers_in,
     require_all,
     require_same,
 )
 from porting.sources.fsdp import open_distributed
 from porting.sources.megatron_adapters import adapter_form
+from porting.sources.megatron_settings import BRIDGES_FILE, recorded_settings
 from porting.sources.state import leaves, ordinary_tensor, training_args
 from porting.storage import File, Folder, each
 from porting.tensors import Agreed, LazyTensor, join
@@ -32,6 +34,7 @@ FILE = "model_optim_rng.pt"
 LAYER = re.compile(r"((?:decoder|language_model\.encoder)\.layers\.)(\d+)(\..+)")
 EXPERT = re.compile(r"(.+\.local_experts\.)(\d+)(\..+)")
 FINAL_NORM = re.compile(r"(decoder|language_model\.encoder)\.final_")
+WRAPPER = re.compile(r"^(module\.)+")
 OTHER_CUTS = (
     "tp_2d", "use_nd_matmul", "unaligned_linear", "moe_extended_tp", "moe_tp_extend_ep", "schedules_method",
     "noop_layers", "gtp_weight_remat_size", "expert_gtp_weight_remat_size",
@@ -48,14 +51,6 @@ def rank_folder(place: Place, stages: int, expert_ranks: int) -> str:
     if expert_ranks > 1:
         name += f"_{expert_rank:03d}"
     return name
-
-
-def _args(state: Any, file: object) -> dict[str, Any]:
-    if (args := training_args(state)) is None:
-        raise BadInput(f"{file}: it records no `args`, so the model's settings are unknown. Save with Megatron-LM.")
-    if state.get("checkpoint_version", 0) < 2:
-        raise BadInput(f"{file}: before checkpoint_version 2, qkv had another order. Save it with a later Megatron-LM.")
-    return args | {"checkpoint_version": state["checkpoint_version"]}
 
 
 def _by_expert(name: str, tensor: LazyTensor, args: dict[str, Any]) -> Iterator[tuple[str, LazyTensor]]:
@@ -124,11 +119,24 @@ def _shares(
     return shares
 
 
-def _rank_folders(folder: Folder) -> RawCheckpoint:
+def _sizes_from_files(folder: Folder, present: list[str]) -> dict[str, Any]:
+    """Without settings. Of two numbers in a folder's name, the second is an expert rank if all have the embedding."""
+    counts = [max(numbers) + 1 for numbers in zip(*map(numbers_in, present))]
+    last = leaves(read_torch((folder / present[-1]).file(FILE)), folder)
+    names = [".".join(path[1:]) for path in last]
+    if len(counts) == 2 and any("embedding.word_embeddings" in name for name in names):
+        counts.insert(1, 1)
+    sizes = dict(zip((f"{kind}_model_parallel_size" for kind in ("tensor", "pipeline", "expert")), counts))
+    routers = [tensor.shape[0] for path, tensor in last.items() if path[-1].endswith("mlp.router.weight")]
+    return sizes | {"num_experts": max(routers, default=None)}
+
+
+def _rank_folders(request: Request) -> RawCheckpoint:
+    folder = request.folder
     present = [found[0] for found in folder.folders_like(RANK)]
     example = (folder / present[0]).file(FILE)
-    args = _args(read_torch(example), example)
-    args["ckpt_format"] = "torch"
+    recorded = recorded_settings(request, read_torch(example), example)
+    args = recorded or _sizes_from_files(folder, present)
     for name in OTHER_CUTS:
         if args.get(name) and not (name.endswith("_size") and args[name] == 1):
             raise BadInput(
@@ -145,7 +153,8 @@ def _rank_folders(folder: Folder) -> RawCheckpoint:
     files = folder.files(f"{name}/{FILE}" for name in require_all(folder, places, present))
     states = each(read_torch, files)
     require_same("iteration", [(file, state.get("iteration")) for file, state in zip(files, states)])
-    require_same("seed", [(file, _args(state, file).get("seed")) for file, state in zip(files, states)])
+    own_args = [training_args(state) or {} for state in states]
+    require_same("seed", [(file, own.get("seed")) for file, own in zip(files, own_args)])
     chunks = [_chunks(state, args, file) for file, state in zip(files, states)]
     require_same("number of model chunks", [(file, len(held)) for file, held in zip(files, chunks)])
 
@@ -153,7 +162,7 @@ def _rank_folders(folder: Folder) -> RawCheckpoint:
         raise BadInput(f"{folder}: it holds an adapter in rank files. Save it in the torch_dist format.")
     if pp > 1:
         _require_ends_in_place(places, chunks, folder, pp)
-    _require_recorded_order(places, [_args(state, folder).get("rank") for state in states], folder, tp)
+    _require_recorded_order(places, [own.get("rank") for own in own_args], folder, tp)
 
     copies: list[dict[str, list[tuple[str, LazyTensor]]]] = [{} for _ in range(tp)]
     first_layer = 0
@@ -173,7 +182,8 @@ def _rank_folders(folder: Folder) -> RawCheckpoint:
     description = f"Megatron torch format, {counted(len(files), 'rank')}"
     is_trained = states[0].get("iteration") not in (0, "release", None)
     shares = _shares(places, files, chunks, experts_differ=is_trained and not args.get("moe_use_upcycling"))
-    return RawCheckpoint("megatron", description, ranks, files, args, shares=shares)
+    settings = recorded and recorded | {"ckpt_format": "torch"}
+    return RawCheckpoint("megatron", description, ranks, files, settings, shares=shares)
 
 
 def _unstacked(name: str, tensor: LazyTensor) -> Iterator[tuple[str, LazyTensor]]:
@@ -196,11 +206,11 @@ def _count(stack: LazyTensor) -> int:
 
 def _distributed(request: Request) -> RawCheckpoint | None:
     folder = request.folder
-    recorded = folder.settings("metadata.json")
-    if "sharded_backend" not in recorded:
+    backend = folder.settings("metadata.json").get("sharded_backend")
+    if backend is None:
         return None
-    if recorded["sharded_backend"] != "torch_dist":
-        raise BadInput(f"{folder}: the format {recorded['sharded_backend']} cannot be read. Save it as torch_dist.")
+    if backend != "torch_dist":
+        raise BadInput(f"{folder}: the format {backend} cannot be read. Save it as torch_dist.")
     checkpoint = open_distributed(folder)
     if "common_state/shard_0_1" in checkpoint.paths:
         common = checkpoint.value("common_state/shard_0_1")[0]
@@ -208,7 +218,8 @@ def _distributed(request: Request) -> RawCheckpoint | None:
         common = read_torch(folder.file("common.pt"))
     state = [key for key in checkpoint.shapes if re.match(r"(chained_\d+\.)?optimizer\.|rng_state|.*_extra_state", key)]
     weights = checkpoint.shapes.keys() - set(state)
-    tensors = dict(pair for k in checkpoint.shapes if k in weights for pair in _unstacked(k, checkpoint.tensor(k)))
+    stacks = {WRAPPER.sub("", key): checkpoint.tensor(key) for key in checkpoint.shapes if key in weights}
+    tensors = dict(pair for name, stack in stacks.items() for pair in _unstacked(name, stack))
     for gate in [name for name in tensors if name.endswith("linear_fc1.weight_w")]:
         tensors[gate.removesuffix("_w")] = join([tensors.pop(gate), tensors.pop(gate.removesuffix("_w") + "_v")])
     files = list(checkpoint.files.values())
@@ -216,14 +227,16 @@ def _distributed(request: Request) -> RawCheckpoint | None:
     description = f"Megatron torch_dist format, {counted(len(files), 'file')}"
     if not tensors:
         raise NoWeights(f"{folder}: it holds no weights. Give the folder that has them.")
-    adapter = adapter_form(tensors, training_args(common), request.settings("run_config.yaml"))
-    args = None if adapter and not training_args(common) else _args(common, folder) | {"ckpt_format": "torch_dist"}
+    adapter = adapter_form(tensors, training_args(common), request.settings(BRIDGES_FILE))
+    recorded = recorded_settings(request, common, folder)
+    homes = [folder / "tokenizer", folder.parent / "context" / "nemo_tokenizer"]
     return RawCheckpoint(
         "megatron",
         description,
         [Rank(folder.name, tensors)],
         files,
-        args,
+        recorded and recorded | {"ckpt_format": "torch_dist"},
+        side_folders=[home for home in homes if home.name in home.parent],
         dropped=dropped,
         shares=checkpoint.chunks,
         adapter=adapter,
@@ -236,7 +249,7 @@ def read(request: Request) -> RawCheckpoint | None:
         return None
     with reading(folder, "a whole Megatron checkpoint"):
         if folder.folders_like(RANK):
-            return _rank_folders(folder)
+            return _rank_folders(request)
         if [found[0] for found in folder.files_like(".*")] == ["common.pt"]:
             raise NoWeights(f"{folder}: it holds common.pt and no weights. Copy all files of the step into place.")
         return _distributed(request) if "metadata.json" in folder else None
@@ -251,7 +264,8 @@ FORMAT = Format(
     runs=RunLayout(
         markers=("latest_checkpointed_iteration.txt",),
         step_names=("iter_{:0>7}",),
-        inner_folders=r"iter_\d+|release",
+        inner_folders=r"iter_\d+|release|dist_ckpt|weights",
+        model_folders=("dist_ckpt",),  # verl may save an export beside it
         rank_folders=RANK,
     ),
 )

@@ -1,5 +1,9 @@
-"""The arguments of Megatron-LM and of the stacks built on it: ms-swift, slime, Pai-Megatron-Patch and MindSpeed."""
+"""The arguments of Megatron-LM and of the stacks built on it: ms-swift, slime, Pai-Megatron-Patch and MindSpeed.
 
+The settings of Bridge and NeMo arrive here under the same keys.
+"""
+
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -113,7 +117,9 @@ def mindspeed_scaling(facts: Facts) -> dict[str, Any] | None:
 
 def rope_scaling(facts: Facts) -> dict[str, Any] | None:
     args = facts.settings
-    switches = [name for name in ("rope_scaling", "rope_scaling_type", "use_rope_scaling") if args.get(name)]
+    switches = [
+        name for name in ("rope_scaling", "rope_scaling_type", "use_rope_scaling", "rope_bands") if args.get(name)
+    ]
     if (args.get("rotary_seq_len_interpolation_factor") or 1) != 1:
         switches.append("rotary_seq_len_interpolation_factor")
     match switches:
@@ -125,6 +131,8 @@ def rope_scaling(facts: Facts) -> dict[str, Any] | None:
             return swift_scaling(facts)
         case ["rope_scaling_type"]:
             return mindspeed_scaling(facts)
+        case ["rope_bands"]:
+            return to.llama3_scaling(*args["rope_bands"])
         case ["use_rope_scaling"]:
             return to.llama3_scaling(facts["rope_factor"])
         case ["rotary_seq_len_interpolation_factor"]:
@@ -167,6 +175,23 @@ def window_is_idle(facts: Facts) -> bool:
     return not window or is_pai(facts) or window >= facts.settings["max_position_embeddings"]
 
 
+PLAIN_CLASSES = re.compile(
+    r"(GPT|MLA|(Code)?Llama(2|3[123]?)?|Qwen(25?|3(MoE)?)|Mi[sx]tral|DeepSeek(V3)?|Moonlight|GLM(MoE|45(Air)?))"
+    r"(Model)?(Config|Provider)[\dxABMP_]*"
+)
+PLAIN_LAYERS = "default_layer_spec local_layer_spec transformer_engine_layer_spec get_gpt_decoder_block_spec"
+
+
+def has_plain_class(facts: Facts) -> bool:
+    """Bridge's and NeMo's other classes may change the model in their code alone, as Gemma's scales its embedding."""
+    package, _, name = facts.settings["config_class"].rpartition(".")
+    return package.startswith(("megatron.bridge.", "nemo.")) and bool(PLAIN_CLASSES.fullmatch(name))
+
+
+def has_plain_layers(facts: Facts) -> bool:
+    return facts.settings["transformer_layer_spec"].rpartition(".")[2] in PLAIN_LAYERS.split()
+
+
 SWITCHED_OFF = """
     squared_relu openai_gelu quick_geglu glu_linear_offset activation_func_clamp_value softmax_scale window_size
     apply_residual_connection_post_layernorm multi_latent_attention qk_l2_norm attention_output_gate no_rope_freq
@@ -180,6 +205,8 @@ SWITCHED_OFF = """
 SUPPORTED: dict[str, Any] = {
     **dict.fromkeys(SWITCHED_OFF, ()),
     "normalization": ("RMSNorm",),
+    "config_class": has_plain_class,
+    "transformer_layer_spec": has_plain_layers,
     "rotary_percent": (1,),
     "partial_rotary_factor": (0, 1),
     "softmax_type": ("vanilla",),
@@ -189,20 +216,28 @@ SUPPORTED: dict[str, Any] = {
     "moe_router_load_balancing_type": ("aux_loss", "seq_aux_loss", "global_aux_loss", "none"),
 }
 
+
+def supported_with(features: str, **others: Any) -> dict[str, Any]:
+    """For a model that has these features, which the plain ones must not have."""
+    return {name: values for name, values in SUPPORTED.items() if name not in features.split()} | others
+
+
 APPLIED = """
     position_embedding_type use_rotary_position_embeddings rotary_base rope_theta rotary_interleaved use_rope_scaling
     rope_scaling_factor rotary_seq_len_interpolation_factor rope_scaling rope_scaling_type rope_scaling_beta_fast
     rope_scaling_beta_slow rope_scaling_mscale rope_scaling_mscale_all_dim original_max_position_embeddings
     rope_scaling_original_max_position_embeddings max_position_embeddings swiglu group_query_attention num_query_groups
     layernorm_zero_centered_gamma apply_layernorm_1p ffn_hidden_size moe_ffn_hidden_size moe_router_pre_softmax
-    norm_epsilon layernorm_epsilon norm_topk_prob moe_mlp_glu_interleave_size
+    norm_epsilon layernorm_epsilon norm_topk_prob moe_mlp_glu_interleave_size rope_bands multi_latent_attention
+    rotary_percent moe_router_enable_expert_bias moe_router_topk_scaling_factor untie_embeddings_and_output_weights
+    kv_channels moe_router_topk
 """
 SHOWN_BY_THE_TENSORS = """
     add_qkv_bias add_bias_attn_fc qk_layernorm embed_layernorm post_mlp_layernorm post_self_attn_layernorm n_head_kv
     no_enable_linear_qkv no_post_layer_norm moe_layer_freq moe_intermediate_size moe_single_grouped_* *shared_expert*
     shared_moe_ffn_hidden_size expert_*parallel_* expert_interval expert_gtp_weight_remat_size
 """
-PARTS_OF_REFUSED_FEATURES = """
+OF_SOME_MODELS = """
     rope_type rope_factor rotary_scaling_factor mscale mscale_all_dim long_mscale short_mscale longrope_freqs_type
     kv_lora_rank qk_head_dim qk_pos_emb_head_dim qk_nope_head_dim qk_rope_head_dim mla_* mamba_* mup_* yarn_* mtp_*
     dsa_* csa_* index_* mhc_* hc_* compress_rope_theta wide_residual_retention_* retro_* relative_attention_*
@@ -210,7 +245,7 @@ PARTS_OF_REFUSED_FEATURES = """
     bnb_4bit_*
 """
 HARMLESS = """
-    add_position_embedding apply_query_key_layer_scaling no_persist_layer_norm attention_mask_type reset_attention_mask
+    add_position_embedding apply_query_key_layer_scaling *persist_layer_norm attention_mask_type reset_attention_mask
     reset_position_ids qk_clip* mlp_chunks_for_* *layer_wise_param_layout use_kitchen_attention use_te_activation_func
     use_llama2_rotary_position_embeddings use_mistral_rotary_position_embeddings apply_rope_no_in_complex
     moe_router_bias_update_rate moe_min_capacity moe_expert_capacity_factor moe_pad_expert_input_to_capacity moe_zerc
@@ -224,10 +259,11 @@ def known(args: Mapping[str, Any]) -> str:
     of_the_stack = "router_type"
     if SLIME_ARGUMENTS & args.keys():
         of_the_stack = "router_*"  # slime's HTTP load balancer
-    return f"{APPLIED} {SHOWN_BY_THE_TENSORS} {PARTS_OF_REFUSED_FEATURES} {HARMLESS} {of_the_stack}"
+    return f"{APPLIED} {SHOWN_BY_THE_TENSORS} {OF_SOME_MODELS} {HARMLESS} {of_the_stack}"
 
 
-CLASSES = ("LlamaForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM", "MixtralForCausalLM", "Qwen3MoeForCausalLM")
+FAMILIES = ("Llama", "Qwen2", "Qwen3", "Mixtral", "Qwen3Moe", "Qwen2Moe", "Glm4Moe", "DeepseekV3")
+CLASSES = tuple(f"{name}ForCausalLM" for name in FAMILIES)
 SUSPECT: dict[str, Any] = {
     **dict.fromkeys(("custom_model_provider_path", "yaml_cfg", "dim_model_base", "share_kvstates", "fc_type"), ()),
     **dict.fromkeys(("heterogeneous_layers_config_encoded_json", "layer_types", "compress_ratios"), ()),

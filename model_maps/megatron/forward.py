@@ -1,5 +1,6 @@
 """The reference of every model in Megatron's layout, after Megatron-Core's GPTModel."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -72,6 +73,8 @@ class Gpt:
             theta *= (swift.get("alpha") or 1) ** (size / (size - 2))
             length = args.get("original_max_position_embeddings") or args["max_position_embeddings"]
             scaling = {"original_max_position_embeddings": length, **swift}
+        elif args.get("rope_bands"):
+            scaling = banded(*args["rope_bands"])
         elif args.get("rope_scaling_type"):
             scaling = self.mindspeed_scaling()
         elif factor and args.get("rotary_seq_len_interpolation_factor", 1) != 1:
@@ -89,7 +92,7 @@ class Gpt:
         q, k, v = (split_heads(part, head_size) for part in parts)
         if module.has("q_layernorm"):
             q, k = self.norm(module, q, "q_layernorm"), self.norm(module, k, "k_layernorm")
-        rope = self.rope(head_size)
+        rope = self.rope(int(head_size * self.args.setting("partial_rotary_factor", "rotary_percent", absent=1)))
         rotate = rope.pairs if self.args.get("rotary_interleaved") else rope.halves
         return module.row_parallel(attention(rotate(q), rotate(k), v, window=window), "linear_proj", "dense")
 
@@ -131,9 +134,13 @@ class Gpt:
     def embedded(self, model: Weights, ids: Tensor) -> Tensor:
         return model.lookup_in_rows(ids, *EMBEDDING)
 
-    def logits(self, model: Weights, ids: Tensor) -> Tensor:
-        window = window_for(model, self.args)
+    def expect_config(self, model: Weights) -> int | None:
+        """Gives the attention's window."""
         model.expect(rms_norm_eps=self.eps)
+        return window_for(model, self.args)
+
+    def logits(self, model: Weights, ids: Tensor) -> Tensor:
+        window = self.expect_config(model)
         x = model.note("embedding", self.embedded(model, ids))
         stack = model.at(*STACK)
         for layer in stack.layers("layers"):
@@ -147,6 +154,33 @@ class Gpt:
         known_tokens = max(recorded, max(self.args.vocabulary.values(), default=-1) + 1)
         model.expect_vocabulary(self.args.given.get("vocab_size") or known_tokens or logits.shape[-1])
         return logits
+
+
+class SigmoidGpt(Gpt):
+    """With a sigmoid router, whose bias steers the choice and not the shares, and a shared expert."""
+
+    def in_best_groups(self, preferences: Tensor, per_token: int) -> Tensor:
+        kept = self.args.setting("topk_group", "moe_router_group_topk")
+        if not kept:
+            return preferences
+        grouped = preferences.unflatten(-1, (self.args.setting("n_group", "moe_router_num_groups"), -1))
+        scored = per_token // kept if self.args.recorded else 2  # without settings, as transformers' config means it
+        group_scores = grouped.topk(min(scored, grouped.shape[-1])).values.sum(-1)
+        is_kept = torch.zeros_like(group_scores, dtype=torch.bool).scatter(1, group_scores.topk(kept).indices, True)
+        return grouped.masked_fill(~is_kept[..., None], -math.inf).flatten(1)
+
+    def route(self, router: Weights, x: Tensor) -> tuple[Tensor, Tensor]:
+        per_token = self.args.setting("num_experts_per_tok", "moe_router_topk")
+        scores = router.linear(x, "router").sigmoid()
+        bias = router.tensor("router.expert_bias") if router.has("router.expert_bias") else 0
+        chosen = torch.topk(self.in_best_groups(scores + bias, per_token), per_token).indices
+        shares = scores.gather(1, chosen)
+        if per_token > 1:
+            shares = shares / shares.sum(-1, keepdim=True)
+        return chosen, shares * self.args.setting("routed_scaling_factor", "moe_router_topk_scaling_factor", absent=1)
+
+    def mixture(self, module: Weights, x: Tensor) -> Tensor:
+        return super().mixture(module, x) + self.mlp(module.at("shared_experts"), x)
 
 
 def forward(model: Weights, batch: Batch, args: Params) -> Tensor:
