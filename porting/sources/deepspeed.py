@@ -5,15 +5,18 @@ from typing import Any
 
 from porting.containers.torch_file import read_torch
 from porting.errors import BadInput, counted, reading
+from porting.sources import deepspeed_autotp as autotp
 from porting.sources.base import Format, Rank, RawCheckpoint, Request, RunLayout, Tensors, numbered_files, require_same
+from porting.sources.mmengine import model_settings
 from porting.sources.state import leaves, ordinary_tensor
 from porting.storage import File, Folder, each
 from porting.tensors import LazyTensor, Master, Shape, join
 
 STATES = r"(zero_pp_rank_\d+_)?mp_rank_\d+_model_states\.pt"
 OPTIMIZER = r"(?:bf16_)?zero_pp_rank_(\d+)_mp_rank_00_?optim_states\.pt"
+PIPELINE_FILES = r"layer_\d+-model_.*states\.pt"
 NOT_PLAIN_ZERO = {
-    r"layer_\d+-model_.*states\.pt": "pipeline parallelism",
+    PIPELINE_FILES: "pipeline parallelism",
     r".*expert_\d+.*_model_states\.pt|expp_rank_.*": "DeepSpeed-MoE expert parallelism",
     r".*mp_rank_(?!00)\d+.*states\.pt": "tensor parallelism",
     r"offloaded_tensors": "NVMe offload",
@@ -31,30 +34,64 @@ def read(request: Request) -> RawCheckpoint | None:
     if not request.points_at(f"{STATES}|{OPTIMIZER}"):
         return None
     folder = request.folder
+    with reading(folder, "a whole DeepSpeed checkpoint"):
+        if raw := _tensor_ranks(folder, request.verify):
+            return raw
     for pattern, layout in NOT_PLAIN_ZERO.items():
         if found := folder.files_like(pattern) + folder.folders_like(pattern):
             raise _refuse(folder, layout, found[0][0])
     per_rank = "mp_rank_00_model_states.pt" not in folder and folder.files_like(STATES)
     first = folder.file("zero_pp_rank_0_mp_rank_00_model_states.pt" if per_rank else "mp_rank_00_model_states.pt")
     with reading(folder, "a whole DeepSpeed checkpoint"):
-        return _assemble(folder, first, bool(per_rank), request.verify)
+        state = read_torch(first)
+        if (state.get("mp_world_size") or 1) > 1:
+            raise _refuse(folder, "tensor parallelism", "mp_world_size")
+        return _assemble(folder, first, state, bool(per_rank), request.verify)
 
 
-def _assemble(folder: Folder, first: File, per_rank: bool, verify: bool) -> RawCheckpoint:
-    state = read_torch(first)
-    if (state.get("mp_world_size") or 1) > 1:
-        raise _refuse(folder, "tensor parallelism", "mp_world_size")
+def _tensor_ranks(folder: Folder, verify: bool) -> RawCheckpoint | None:
+    """Under AutoTP, each tensor rank is a ZeRO checkpoint of its own."""
+    name = "mp_rank_{:02d}_model_states.pt".format
+    if name(0) not in folder or folder.files_like(PIPELINE_FILES) or "zero" in folder:
+        return None
+    state = read_torch(folder.file(name(0)))
+    record, count = state.get("universal_checkpoint_info"), state.get("mp_world_size") or 1
+    if count == 1 or not (record and state["ds_config"].get("tensor_parallel", {}).get("autotp_size")):
+        return None
+    files = numbered_files(folder, r"mp_rank_(\d+)_model_states\.pt", name, count)
+    states = each(read_torch, files)
+    require_same("step", [(file, held.get("global_steps")) for file, held in zip(files, states)])
+    raw, *others = (
+        _assemble(folder, file, held, False, verify, rank) for rank, (file, held) in enumerate(zip(files, states))
+    )
+    ranks = [part.ranks[0] for part in (raw, *others)]
+    raw.ranks = [Rank(files[0].name, autotp.joined(str(folder), ranks, record, state.get("buffer_names") or ()))]
+    raw.description += f" on each of {count} AutoTP ranks"
+    for other in others:
+        raw.files += other.files
+        raw.shares |= other.shares
+    return raw
+
+
+def _optimizer_files(tensor_rank: int) -> str:
+    return OPTIMIZER.replace("mp_rank_00", f"mp_rank_{tensor_rank:02d}")
+
+
+def _assemble(
+    folder: Folder, first: File, state: dict[str, Any], per_rank: bool, verify: bool, tensor_rank: int = 0
+) -> RawCheckpoint:
     if key := next((key for key in state if "autoep" in str(key).lower() and state[key]), None):
         raise _refuse(folder, "AutoEP expert parallelism", key)
     module = {".".join(path): ordinary_tensor(t, path[-1], first) for path, t in leaves(state["module"], first).items()}
     raw = RawCheckpoint("deepspeed", "DeepSpeed stage 0", [], [first], is_module_state=True)
+    raw.settings = model_settings(state) or None
     raw.other_files = {found[0]: "another rank's copy of the states" for found in folder.files_like(STATES)}
     masters: Tensors = {}
     if "zero" in folder:
         raw.description = "DeepSpeed universal checkpoint"
         masters = _universal(folder / "zero", _groups(state["param_shapes"]), raw)
-    elif folder.files_like(OPTIMIZER):
-        masters = _partitioned(folder, state, raw)
+    elif folder.files_like(_optimizer_files(tensor_rank)):
+        masters = _partitioned(folder, _optimizer_files(tensor_rank), state, raw)
         if verify:
             masters = _with_rounded_copies(masters, module, first)
     elif per_rank or state.get("param_shapes"):
@@ -94,12 +131,12 @@ def _universal(folder: Folder, groups: list[dict[str, Shape]], raw: RawCheckpoin
     return masters
 
 
-def _partitioned(folder: Folder, state: dict[str, Any], raw: RawCheckpoint) -> Tensors:
-    example = folder.files_like(OPTIMIZER)[0]
+def _partitioned(folder: Folder, pattern: str, state: dict[str, Any], raw: RawCheckpoint) -> Tensors:
+    example = folder.files_like(pattern)[0]
     count = read_torch(folder.file(example[0]))["optimizer_state_dict"]["partition_count"]
     count = max(count) if isinstance(count, list) else count
     head, tail = example[0][: example.start(1)], example[0][example.end(1) :]
-    files = numbered_files(folder, OPTIMIZER, lambda rank: f"{head}{rank}{tail}", count)
+    files = numbered_files(folder, pattern, lambda rank: f"{head}{rank}{tail}", count)
     raw.files += files
     tops = each(read_torch, files)
     shards = [top["optimizer_state_dict"] for top in tops]
@@ -183,7 +220,7 @@ def _with_rounded_copies(masters: Tensors, module: Tensors, states: File) -> Ten
 
 FORMAT = Format(
     "DeepSpeed",
-    "ZeRO stages 0 to 3 and universal checkpoints, for any transformers architecture",
+    "ZeRO stages 0 to 3, AutoTP and universal checkpoints, for any transformers architecture",
     f"{STATES}|{OPTIMIZER}",
     read,
     order=10,
