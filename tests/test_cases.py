@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+from safetensors.torch import load_file, save_file
 from support import ALL_CASES, CASES, ROOT, Case, read_json
 
 import porting
@@ -13,9 +14,13 @@ GOOD = [name for name in ALL_CASES if "atol" in Case(CASES / name).record]
 
 
 @pytest.mark.parametrize("name", GOOD)
-def test_gives_the_frameworks_logits(name, out):
+def test_gives_the_frameworks_logits(name, tmp_path, out):
     case = Case(CASES / name)
-    report = case.port(out, reference=case.reference)
+    reference = load_file(case.reference)
+    if "image_token_id" in case.record:
+        reference["input_ids"][reference["input_ids"] == case.record["image_token_id"]] = -200
+    save_file(reference, tmp_path / "reference.safetensors")
+    report = case.port(out, reference=tmp_path / "reference.safetensors")
     assert read_json(out / "config.json")["architectures"] == [case.record["architecture"]]
     assert case.error(out) <= case.record["atol"]
     # The output is within this of our own forward pass on the source, which pins that pass to the framework too.
@@ -42,7 +47,7 @@ for name in sys.argv[1:]:
     assert case.error(folder) <= case.record["atol"], name
     if probe := case.record.get("tokenizer_probe"):
         assert transformers.AutoTokenizer.from_pretrained(folder)(probe["text"]).input_ids == probe["ids"], name
-    if "llava" in name:
+    if "llava" in name and "onevision" not in name:  # its video processor needs torchvision
         transformers.AutoProcessor.from_pretrained(folder)
     if "codegeex-" in name:
         from test_codegeex import assert_generation_agrees

@@ -9,10 +9,12 @@ from dataclasses import replace
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from support import (
     ALL_CASES,
     CASES,
     Case,
+    edit_json,
     edit_torch,
     load,
     megatron_shard,
@@ -89,8 +91,26 @@ def write_recorded_heads(original, folder):
     )
 
 
+def write_llama4_text(original, folder):
+    (folder / "source").mkdir()
+    params = read_json(original.file("params.json"))
+    del params["vision_args"]
+    (folder / "source/params.json").write_text(json.dumps(params))
+    for file in original.source.glob("*.pth"):
+        state = torch.load(file, weights_only=False)
+        torch.save(
+            {name: t for name, t in state.items() if not name.startswith("vision_")}, folder / "source" / file.name
+        )
+    save_file({"input_ids": torch.arange(14)[None], "logits": torch.zeros(1, 14, 1)}, folder / "reference.safetensors")
+
+
+def write_ministral(original, folder):
+    shutil.copytree(original.source, folder / "source")
+    edit_json(folder / "source/params.json", sliding_window=[None, 4])
+
+
 SOURCES = {
-    "meta": lambda scratch: bundled("meta"),
+    "meta": lambda scratch: [*bundled("meta"), rearranged("meta-mistral", scratch, write_ministral)],
     "megatron": lambda scratch: [
         *bundled("megatron", "quiet-megatron"),
         rearranged("megatron-mixtral-ep2", scratch, write_experts_on_two_tensor_ranks),
@@ -108,9 +128,29 @@ SOURCES = {
         rearranged("codegeex-tp2", scratch, write_codegeex_mindspore, "--set", "num_attention_heads=6")
     ],
     "llava": lambda scratch: bundled("llava"),
+    "llava-siglip": lambda scratch: bundled("kin-llava-onevision", "kin-llava-siglip"),
+    "pixtral": lambda scratch: bundled("kin-pixtral", "kin-mistral"),
+    "llama4": lambda scratch: bundled("kin-llama4"),
+    "llama4-text": lambda scratch: [rearranged("kin-llama4-vision-mp2", scratch, write_llama4_text)],
+    "megatron-deepseek": lambda scratch: bundled("stack-megatron-deepseek"),
+    "megatron-glm": lambda scratch: bundled("stack-bridge-glm"),
+    "megatron-qwen2-moe": lambda scratch: bundled("stack-megatron-qwen2-moe"),
+    "megatron-gpt2": lambda scratch: bundled("stack-megatron-gpt2"),
+    "neox": lambda scratch: bundled("stack-neox"),
+    "torchtitan": lambda scratch: bundled("stack-titan"),
+    "litgpt": lambda scratch: bundled("stack-litgpt"),
+    "qwen1": lambda scratch: bundled("kin-qwen1"),
+    "internlm2": lambda scratch: bundled("kin-internlm2"),
+    "baichuan": lambda scratch: bundled("kin-baichuan"),
+    "minicpm": lambda scratch: bundled("kin-minicpm"),
 }  # fmt: skip
-SHARES_RULES_WITH = {"mindformers-mcore": "megatron", "paddlenlp": "ernie", "ernie": "paddlenlp"}
-"""A rule that two maps have may be reached under either."""
+VARIANT_OF = {
+    "llava-siglip": "llava",
+    "pixtral": "meta",
+    "llama4": "llama4-text",
+    **{name: "megatron" for name in SOURCES if name.startswith("megatron-")},
+}
+"""The rules that a variant takes from its model are broken there."""
 
 
 def sources_of(name, scratch):
@@ -138,12 +178,13 @@ def test_every_rule_and_entry_of_every_map_is_reached(tmp_path):
         plans = [plan_of(case) for case in SOURCES[name](tmp_path)]
         rules[name] = {maps.chosen(name).rules[at].source for plan in plans for at in rules_used(plan)}
         keys[name] = {key for plan in plans for key in plan.facts}
+    reached = set().union(*rules.values())  # a rule that two maps have may be reached under either
+    missed = {}
     for dialect in maps.installed():
-        reached = rules[dialect.name] | rules.get(SHARES_RULES_WITH.get(dialect.name), set())
-        assert [rule.source for rule in dialect.rules if rule.target and rule.source not in reached] == []
-        assert (
-            dialect.config.keys() - keys[dialect.name] - keys.get(SHARES_RULES_WITH.get(dialect.name), set()) == set()
-        )
+        relatives = [keys[name] for name in SOURCES if rules[name] & rules[dialect.name]]
+        missed[dialect.name] = [rule.source for rule in dialect.rules if rule.target and rule.source not in reached]
+        missed[dialect.name] += dialect.config.keys() - set().union(*relatives)
+    assert {name: entries for name, entries in missed.items() if entries} == {}
 
 
 def other_cuts(cut):
@@ -177,6 +218,8 @@ def broken_rules(rules, at, used, has_ranks):
     targets = several(rule.target)
     for order in list(itertools.permutations(targets))[1:]:
         yield "target", {at: replace(rule, target=order)}
+    if rule.beside:
+        yield "target", {at: replace(rule, beside=replace(rule.beside, place=2 if rule.beside.place == 0 else -1))}
     twins = [other for other in used if other != at and used[other] == used[at]]
     for other in twins:
         if len(several(rules[other].target)) == len(targets) and ("{e}" in str(rule.target)) == (
@@ -260,7 +303,8 @@ def test_every_break_that_changes_the_model_is_caught(monkeypatch, tmp_path, nam
     rules, config = list(dialect.rules), dict(dialect.config)
     monkeypatch.setattr(dialect, "known", "*")  # or a setting that is no longer read would stop the run
     outcomes, missed = Counter(), []
-    done_rules, done_keys = set(), set()
+    inherited = {rule.source for rule in maps.chosen(VARIANT_OF[name]).rules} if name in VARIANT_OF else set()
+    done_rules, done_keys = {at for at, rule in enumerate(rules) if rule.source in inherited}, set()
 
     def attempt(kind, what, judge, **changes):
         with monkeypatch.context() as patch:
@@ -286,4 +330,5 @@ def test_every_break_that_changes_the_model_is_caught(monkeypatch, tmp_path, nam
                     attempt("config", (key, other), judge, config=config | {key: other})
     print(f"Breaks of {name}: {dict(outcomes)}")
     assert missed == []
-    assert {"target", "layout", "config"} <= {kind for kind, outcome in outcomes if outcome == "caught by a check"}
+    kinds = {"config"} if name in VARIANT_OF else {"target", "layout", "config"}
+    assert kinds <= {kind for kind, outcome in outcomes if outcome == "caught by a check"}

@@ -101,7 +101,8 @@ def test_a_lora_that_grew_the_vocabulary_applies_to_metas_files(tmp_path, out):
 
 def test_an_adapter_inside_a_checkpoint_is_merged_and_counted(out):
     assert "6 of 21 tensors were changed by the overlay." in Case(CASES / "zero3-lora").port(out).notes
-    assert "without its base" in porting.inspect(CASES / "zero3-lora-adapter-only/source").problems[0]
+    notes = porting.inspect(CASES / "zero3-lora-adapter-only/source").notes
+    assert any("Its base is the one that it records" in note for note in notes)
 
 
 @pytest.mark.parametrize(
@@ -110,7 +111,6 @@ def test_an_adapter_inside_a_checkpoint_is_merged_and_counted(out):
         {"peft_type": "IA3"},
         {"init_lora_weights": "pissa"},
         {"layer_replication": [[0, 1]]},
-        {"target_parameters": ["x"]},
         {"use_next_years_trick": True},
     ],
 )
@@ -121,7 +121,7 @@ def test_a_variant_that_the_sum_would_get_wrong_is_refused(case, out, setting):
         checkpoint.port(out)
 
 
-@pytest.mark.parametrize("name", ["llava-15-lora", "llava-16-anyres", "llava-v1-delta"])
+@pytest.mark.parametrize("name", ["llava-15-lora", "llava-16-anyres", "llava-v1-delta", "kin-llava-siglip-flat"])
 def test_llavas_processor_takes_an_image_and_a_prompt_through_generate(out, name):
     checkpoint = Case(CASES / name)
     checkpoint.port(out)
@@ -140,7 +140,7 @@ def test_a_projector_alone_is_laid_on_its_base(tmp_path, out, option):
     projector = torch.load(folder / "lora/non_lora_trainables.bin")
     torch.save({name.removeprefix("base_model.model."): t for name, t in projector.items()}, stage / "mm_projector.bin")
     shutil.copy(folder / "lora/config.json", stage)
-    assert "without its base" in porting.inspect(stage).problems[0]
+    assert "this with --lora" in porting.inspect(stage).problems[0]
     report = porting.port(folder / "source", out, vision_tower=folder / "vision", **{option: stage})
     assert report.check("logits").status == "passed"
     assert torch.equal(

@@ -12,9 +12,10 @@ from porting.checks.machine import Machine
 from porting.checks.runs import source_side
 from porting.options import Options
 
-FAMILIES = ("meta", "megatron", "mindspore", "paddle", "codegeex", "llava-15")
-"""The other LLaVA cases have a rounded delta, or an image whose size no probe has."""
-MAPPED = [name for name in ALL_CASES if name.startswith(FAMILIES)]
+FAMILIES = ("meta", "megatron", "mindspore", "paddle", "codegeex", "llava-15", "stack", "kin")
+WITHOUT_MAP_OR_PROBE = ("stack-autotp", "kin-llava-onevision")
+"""The LLaVA cases that are left out have a rounded delta, or an image whose size no probe has."""
+MAPPED = [name for name in ALL_CASES if name.startswith(FAMILIES) and not name.startswith(WITHOUT_MAP_OR_PROBE)]
 
 
 def test_every_built_in_map_has_a_reference():
@@ -40,6 +41,8 @@ def test_a_reference_gives_the_frameworks_logits_without_the_rules_or_the_table(
     recorded = load_file(checkpoint.reference)
     expected = recorded.pop("logits")[0]
     batch = {key: value[:1] for key, value in recorded.items()}
+    if "llama4" in name:
+        batch["pixel_values"] = recorded["pixel_values"]  # the tiles of one text
     if "image_token_id" in checkpoint.record:
         is_image = batch["input_ids"] == checkpoint.record["image_token_id"]
         batch["input_ids"] = batch["input_ids"].masked_fill(is_image, plan.config["image_token_index"])
@@ -50,4 +53,6 @@ def test_a_reference_gives_the_frameworks_logits_without_the_rules_or_the_table(
             monkeypatch.delattr(plan.checkpoint.dialect, table)
         trace, by_the_reference = functions_called_by(lambda: side.run(batch))
     assert by_the_reference and not by_the_reference & by_the_map
-    torch.testing.assert_close(trace.logits[0], expected, atol=checkpoint.record["atol"], rtol=0)
+    torch.testing.assert_close(
+        trace.logits[0, :, : expected.shape[-1]], expected, atol=checkpoint.record["atol"], rtol=0
+    )

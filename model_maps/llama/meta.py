@@ -1,5 +1,6 @@
 """Llama, Mistral and Mixtral under Meta's names."""
 
+from itertools import cycle, islice
 from typing import Any
 
 import torch
@@ -19,9 +20,22 @@ LLAMA_3_2 = {(2048, 16), (3072, 28)}
 LLAMA_1_ONLY = {(6656, 60), (8192, 80)}
 
 
+def windows(facts: Facts) -> list[int | None]:
+    """The layers take these in turn."""
+    window = facts.settings.get("sliding_window") or facts.settings.get("_sliding_window")
+    return window if isinstance(window, list) else [window]
+
+
+def layer_types(facts: Facts) -> list[str]:
+    in_turn = islice(cycle(windows(facts)), facts["num_hidden_layers"])
+    return ["sliding_attention" if window else "full_attention" for window in in_turn]
+
+
 def architecture(facts: Facts) -> str:
     if facts.has(LAYER + "feed_forward.gate"):
         return "MixtralForCausalLM"
+    if len(set(windows(facts))) > 1:
+        return "MinistralForCausalLM"
     return "MistralForCausalLM" if {"hidden_dim", "head_dim"} <= facts.settings.keys() else "LlamaForCausalLM"
 
 
@@ -89,21 +103,33 @@ def has_plain_experts(facts: Facts) -> bool:
 
 
 def one_window(window: Any) -> int | None:
-    if isinstance(window, list) and len(set(window)) > 1:
-        raise Unsupported("sliding_window", window, "differs by layer")
-    return window[0] if isinstance(window, list) else window
+    sizes = set(window if isinstance(window, list) else [window]) - {None}
+    if len(sizes) > 1:
+        raise Unsupported("sliding_window", window, "has several sizes, and transformers has one for all layers")
+    return sizes.pop() if sizes else None
 
 
 # The reference, after the model.py of llama-models and of mistral-inference.
 
 
-def recorded_window(params: Params) -> int | None:
+def recorded_windows(params: Params) -> list[int | None]:
     window = params.get("sliding_window") or params.get("_sliding_window")
-    return window[0] if isinstance(window, list) else window
+    return window if isinstance(window, list) else [window]
+
+
+def layers_windows(model: Weights, params: Params, depth: int) -> list[int | None]:
+    pattern = recorded_windows(params)
+    window = window_for(model, params, max(filter(None, pattern), default=None))
+    if len(set(pattern)) == 1:
+        return [window] * depth
+    kinds = ["sliding_attention" if pattern[n % len(pattern)] else "full_attention" for n in range(depth)]
+    kinds = params.given.get("layer_types") or kinds
+    model.expect(layer_types=kinds)
+    return [window if kind == "sliding_attention" else None for kind in kinds]
 
 
 def rope_of(params: Params, positions: Tensor, head_size: int) -> Rope:
-    is_later_mistral = params.get("hidden_dim") and recorded_window(params) != 4096
+    is_later_mistral = params.get("hidden_dim") and recorded_windows(params) != [4096]
     theta = params.get("rope_theta", 1e6 if is_later_mistral else 1e4)
     scaling = None
     if params.get("use_scaled_rope"):
@@ -113,11 +139,13 @@ def rope_of(params: Params, positions: Tensor, head_size: int) -> Rope:
     return rope_for(params, positions, head_size, theta, scaling)
 
 
-def self_attention(module: Weights, x: Tensor, rope: Rope, head_size: int, window: int | None) -> Tensor:
+def self_attention(
+    module: Weights, x: Tensor, rope: Rope, head_size: int, window: int | None, causal: bool = True
+) -> Tensor:
     mixed = []
     for rank in module.ranks:
         q, k, v = (split_heads(rank.linear(x, name), head_size) for name in ("wq", "wk", "wv"))
-        mixed.append(attention(rope.pairs(q), rope.pairs(k), v, window=window))
+        mixed.append(attention(rope.pairs(q), rope.pairs(k), v, window=window, causal=causal))
     return module.row_parallel(torch.cat(mixed, -1), "wo")
 
 
@@ -142,10 +170,10 @@ def decoded(model: Weights, x: Tensor, positions: Tensor, params: Params) -> Ten
     eps = params.setting("rms_norm_eps", "norm_eps")
     head_size = params.setting("head_dim") or x.shape[-1] // params.setting("num_attention_heads", "n_heads")
     rope = rope_of(params, positions, head_size)
-    window = window_for(model, params, recorded_window(params))
+    layers = model.layers("layers")
     model.expect(rms_norm_eps=eps)
     model.note("embedding", x)
-    for layer in model.layers("layers"):
+    for layer, window in zip(layers, layers_windows(model, params, len(layers))):
         normed = rms_norm(x, layer.tensor("attention_norm"), eps)
         x = x + layer.note("attention", self_attention(layer.at("attention"), normed, rope, head_size, window))
         normed = rms_norm(x, layer.tensor("ffn_norm"), eps)
@@ -158,9 +186,7 @@ def forward(model: Weights, batch: Batch, params: Params) -> Tensor:
     return decoded(model, embedded(model, batch["input_ids"]), batch["position_ids"], params)
 
 
-META = Dialect(
-    "meta",
-    Rule("tok_embeddings", to.EMBEDDING, COLUMNS, when=cut_by_width),
+DENSE_RULES = [
     Rule("tok_embeddings", to.EMBEDDING, ROWS),
     Rule(LAYER + "attention_norm", to.INPUT_NORM),
     Rule(LAYER + "attention.wq", to.Q, ROWS, RopePairs()),
@@ -171,12 +197,17 @@ META = Dialect(
     Rule(LAYER + "feed_forward.w1", to.GATE, ROWS),
     Rule(LAYER + "feed_forward.w3", to.UP, ROWS),
     Rule(LAYER + "feed_forward.w2", to.DOWN, COLUMNS),
-    Rule(LAYER + "feed_forward.gate", to.MIXTRAL_ROUTER),
-    Rule(LAYER + "feed_forward.experts.{e}.{matrix}", to.MIXTRAL_EXPERT + "{matrix}"),
     Rule("norm", to.NORM),
     Rule("output", to.HEAD, ROWS),
     Drop(("rope.freqs", LAYER_FREQUENCIES), "computed from the config", buffer=True),
-    about="Llama 1 to 3.3, Mistral and Mixtral under Meta's names",
+]
+META = Dialect(
+    "meta",
+    Rule("tok_embeddings", to.EMBEDDING, COLUMNS, when=cut_by_width),
+    DENSE_RULES,
+    Rule(LAYER + "feed_forward.gate", to.MIXTRAL_ROUTER),
+    Rule(LAYER + "feed_forward.experts.{e}.{matrix}", to.MIXTRAL_EXPERT + "{matrix}"),
+    about="Llama 1 to 3.3, Mistral, Ministral and Mixtral under Meta's names",
     architecture=Derived(architecture),
     reference=forward,
     rank_count=lambda facts: to.heads(facts) * facts["head_dim"] // facts.shape(LAYER + "attention.wq")[0],
@@ -198,8 +229,9 @@ META = Dialect(
             ("max_position_embeddings", "max_seq_len"), Assumed(context_length, "the release that the settings suggest")
         ),
         "sliding_window": Read(
-            ("sliding_window", "_sliding_window"), None, one_window, when=to.is_a("Mistral", "Mixtral")
+            ("sliding_window", "_sliding_window"), None, one_window, when=to.is_a("Mistral", "Mixtral", "Ministral")
         ),
+        "layer_types": Derived(layer_types, "sliding_window", when=to.is_a("Ministral")),
         "num_local_experts": Read("moe", convert=lambda moe: moe["num_experts"], when=to.is_a("Mixtral")),
         "num_experts_per_tok": Read("moe", convert=lambda moe: moe["num_experts_per_tok"], when=to.is_a("Mixtral")),
         "tie_word_embeddings": Derived(

@@ -1,0 +1,1 @@
+"""Llama 4 as Meta releases it."""
