@@ -1,6 +1,5 @@
 """Checkpoints of random values, in each format and at any size: python inputs.py KIND FOLDER BILLIONS"""
 
-import argparse
 import json
 import math
 import shutil
@@ -10,39 +9,13 @@ import zipfile
 import zlib
 from pathlib import Path
 
+import megatron_inputs
 import torch
-import torch.distributed.checkpoint as dcp
 import transformers
+from drawing import cut, llama, shapes_of, values, write_distributed
 from safetensors.torch import save_file
-from torch.distributed.checkpoint import metadata, planner
 
 TOKENIZER = Path(__file__).resolve().parents[2] / "tests/cases/meta-llama2-mp2/source/tokenizer.model"
-POOL = torch.randn(1 << 27, generator=torch.Generator().manual_seed(0)).mul_(0.02)
-
-
-def llama(billions):
-    width = max(512, round(4 * billions ** (1 / 3)) * 512)
-    inner = width * 11 // 4
-    layers = max(1, round((billions * 1e9 - 64000 * width) / (2.5 * width**2 + 3 * width * inner)))
-    sizes = {"hidden_size": width, "intermediate_size": inner, "num_hidden_layers": layers, "vocab_size": 32000}
-    return sizes | {"num_attention_heads": width // 32, "num_key_value_heads": width // 128, "rms_norm_eps": 1e-5}
-
-
-def shapes_of(folder, name, sizes):
-    model_class = getattr(transformers, name)
-    config = model_class.config_class(**sizes, architectures=[name], tie_word_embeddings=False)
-    if folder:
-        config.save_pretrained(folder)
-    with torch.device("meta"):
-        return {name: tensor.shape for name, tensor in model_class(config).state_dict().items()}
-
-
-def values(name, shape, dtype=torch.bfloat16):
-    count = math.prod(shape)
-    if count >= len(POOL):
-        return POOL.to(dtype).repeat(count // len(POOL) + 1)[:count].view(shape)
-    start = zlib.crc32(name.encode()) % (len(POOL) - count)
-    return (POOL[start : start + count].view(shape) + ("norm" in name)).to(dtype)
 
 
 def record_crc(path, member):
@@ -138,14 +111,18 @@ def paddle(folder, billions):
     (folder / "config.json").write_text(json.dumps(sizes))
 
 
-def write_folder(folder, sizes, dtype, salt=""):
-    shapes = shapes_of(folder, "LlamaForCausalLM", sizes)
+def write_shards(folder, shapes, dtype=torch.bfloat16, salt=""):
     names = list(shapes)
     homes = {name: f"model-{1 + 4 * n // len(names):05d}-of-00004.safetensors" for n, name in enumerate(names)}
     for home in set(homes.values()):
         shard = {name: values(name + salt, shapes[name], dtype) for name in names if homes[name] == home}
         save_file(shard, folder / home, {"format": "pt"})
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": homes}))
+
+
+def write_folder(folder, sizes, dtype, salt=""):
+    shapes = shapes_of(folder, "LlamaForCausalLM", sizes)
+    write_shards(folder, shapes, dtype, salt)
     return shapes
 
 
@@ -167,44 +144,6 @@ def lora(folder, billions):
     (folder / "lora/adapter_config.json").write_text(json.dumps(config))
 
 
-class Chunked(dcp.DefaultSavePlanner):
-    """Writes from one process what many ranks would. `chunks` has each tensor's shape and its chunks' corners."""
-
-    def __init__(self, chunks):
-        super().__init__(flatten_state_dict=False)
-        self.chunks = chunks
-
-    def create_local_plan(self):
-        properties, items = metadata.TensorProperties(torch.bfloat16), []
-        for name, (shape, size, corners) in self.chunks.items():
-            for corner in map(torch.Size, corners):
-                chunk = metadata.ChunkStorageMetadata(corner, torch.Size(size))
-                data = planner.TensorWriteData(chunk, properties, torch.Size(shape))
-                index = metadata.MetadataIndex(name, corner)
-                items.append(planner.WriteItem(index, planner.WriteItemType.SHARD, tensor_data=data))
-        return planner.SavePlan(items)
-
-    def create_global_plan(self, plans):
-        plans, saved = super().create_global_plan(plans)
-        saved.planner_data = {name: ("model", name[6:]) for name in self.chunks if name.startswith("model.")}
-        return plans, saved
-
-    def resolve_data(self, item):
-        return values(f"{item.index.fqn}{item.index.offset}", item.tensor_data.chunk.sizes)
-
-
-def cut(shape, counts):
-    size = [length // count for length, count in zip(shape, [*counts, 1, 1, 1])]
-    corners = [[]]
-    for length, step in zip(shape, size):
-        corners = [[*corner, at] for corner in corners for at in range(0, length, step)]
-    return shape, size, corners
-
-
-def write_distributed(folder, chunks):
-    dcp.save({}, storage_writer=dcp.FileSystemWriter(folder, thread_count=2), planner=Chunked(chunks), no_dist=True)
-
-
 def fsdp(folder, billions, name="LlamaForCausalLM", sizes=None):
     shapes = shapes_of(folder, name, sizes or llama(billions))
     write_distributed(folder / "pytorch_model_fsdp_0", {f"model.{n}": cut(s, [8]) for n, s in shapes.items()})
@@ -217,38 +156,25 @@ def moe(folder, billions):
     )
 
 
-def megatron(folder, billions, sizes=None, experts=0):
-    sizes = sizes or llama(billions)
-    depth, width, inner = sizes["num_hidden_layers"], sizes["hidden_size"], sizes["intermediate_size"]
-    layers = {
-        "self_attention.linear_qkv.layer_norm_weight": cut([depth, width], [depth]),
-        "self_attention.linear_qkv.weight": cut([depth, width * 3 // 2, width], [depth, 2]),
-        "self_attention.linear_proj.weight": cut([depth, width, width], [depth, 1, 2]),
-        "mlp.linear_fc1.layer_norm_weight": cut([depth, width], [depth]),
+def qwen1(folder, billions):
+    sizes = llama(billions)
+    width, inner, vocabulary = sizes["hidden_size"], sizes["intermediate_size"], sizes["vocab_size"]
+    depth = max(1, round((billions * 1e9 - 2 * vocabulary * width) / (4 * width**2 + 3 * width * inner)))
+    layer = {"ln_1.weight": [width], "ln_2.weight": [width], "attn.c_proj.weight": [width, width]}
+    layer |= {"attn.c_attn.weight": [3 * width, width], "attn.c_attn.bias": [3 * width]}
+    layer |= {"mlp.w1.weight": [inner, width], "mlp.w2.weight": [inner, width], "mlp.c_proj.weight": [width, inner]}
+    shapes = {"transformer.wte.weight": [vocabulary, width]}
+    shapes |= {f"transformer.h.{n}.{name}": shape for n in range(depth) for name, shape in layer.items()}
+    write_shards(folder, shapes | {"transformer.ln_f.weight": [width], "lm_head.weight": [vocabulary, width]})
+    config = {"architectures": ["QWenLMHeadModel"], "model_type": "qwen", "hidden_size": width, "kv_channels": 128}
+    config |= {"intermediate_size": 2 * inner, "num_hidden_layers": depth, "num_attention_heads": width // 128}
+    config |= {
+        "vocab_size": vocabulary,
+        "layer_norm_epsilon": 1e-6,
+        "seq_length": 8192,
+        "max_position_embeddings": 8192,
     }
-    if experts:
-        layers["mlp.router.weight"] = cut([depth, experts, width], [depth])
-        for name, shape in {"fc1": [2 * inner, width], "fc2": [width, inner]}.items():
-            layers[f"mlp.experts.experts.linear_{name}.weight"] = cut([depth, experts, *shape], [depth, experts])
-    else:
-        layers["mlp.linear_fc1.weight"] = cut([depth, 2 * inner, width], [depth, 4])
-        layers["mlp.linear_fc2.weight"] = cut([depth, width, inner], [depth, 1, 2])
-    chunks = {f"decoder.layers.{name}": chunk for name, chunk in layers.items()}
-    chunks |= dict.fromkeys(["embedding.word_embeddings.weight", "output_layer.weight"], cut([32000, width], [2]))
-    write_distributed(folder, chunks | {"decoder.final_layernorm.weight": cut([width], [1])})
-    args = argparse.Namespace(
-        num_layers=depth, hidden_size=width, ffn_hidden_size=inner, num_attention_heads=sizes["num_attention_heads"],
-        group_query_attention=True, num_query_groups=sizes["num_key_value_heads"], norm_epsilon=1e-5, swiglu=True,
-        max_position_embeddings=2048, position_embedding_type="rope", untie_embeddings_and_output_weights=True,
-        num_experts=experts or None, moe_router_topk=2,
-    )  # fmt: skip
-    torch.save({"args": args, "checkpoint_version": 3.0}, folder / "common.pt")
-    (folder / "metadata.json").write_text('{"sharded_backend": "torch_dist"}')
-
-
-def many_experts(folder, layers):
-    sizes = {"hidden_size": 32, "intermediate_size": 16, "num_attention_heads": 4, "num_key_value_heads": 1}
-    megatron(folder, 0, sizes | {"num_hidden_layers": int(layers)}, experts=128)
+    (folder / "config.json").write_text(json.dumps(config))
 
 
 def hollow(folder, billions, sizes=None):
@@ -279,7 +205,7 @@ def main(kind, folder, size):
     if kind.startswith("zero"):
         zero(folder, size, stage=int(kind[-1]))
     else:
-        globals()[kind](folder, size)
+        (vars(megatron_inputs) | globals())[kind](folder, size)
     if not (folder / "tokenizer.json").exists():
         shutil.copy(TOKENIZER, folder / "base" if (folder / "base").exists() else folder)
 

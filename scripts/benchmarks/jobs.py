@@ -41,6 +41,8 @@ JOBS = {
     "paddle": Job("Paddle, 4 ranks", "{i} {o}", "paddle", "{peers} paddle {i} {o}", True),
     "delta": Job("Delta", "{i}/base {o} --delta {i}/delta", "fastchat", FASTCHAT, needed_for_each_byte=2),
     "megatron": Job("Megatron torch_dist", "{i} {o}", "transformers-5", "{peers} megatron {i} {o}"),
+    "megatron_moe": Job("Megatron MoE", "{i} {o}", "transformers-5", "{peers} megatron {i} {o}"),
+    "qwen1": Job("Qwen 1", "{i} {o}", "transformers-5", "{peers} qwen1 {i} {o}"),
     "fsdp": Job("FSDP, 8 ranks", "{i} {o}", "transformers-5", ACCELERATE, needed_for_each_byte=1),
     "moe": Job("MoE from FSDP", "{i} {o}", "transformers-5", "{peers} moe {i} {o}"),
     "lora": Job("LoRA merge", "{i}/base {o} --lora {i}/lora", "transformers-5", "{peers} lora {i} {o}"),

@@ -3,7 +3,7 @@
 import json
 import os
 
-from timing import PORT, UNTRAINED, make, print_head, print_row, run_afresh
+from timing import PORT, UNTRAINED, make, print_head, print_row, run, run_afresh
 
 
 def measure(options):
@@ -23,3 +23,5 @@ def measure(options):
         ]
         written = json.loads((output / "port_report.json").read_text())
         print_row(f"{kind} {size}", f"{len(written['tensors']):,} tensors, {written['bytes'] / 1e9:.1f} GB", *usages)
+    make("deepseek_count", source, 0)
+    print_row("deepseek_count, `inspect`", "", run([*PORT, "inspect", source]), "")

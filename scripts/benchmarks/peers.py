@@ -13,6 +13,15 @@ TO_TRANSFORMERS = {
     **{f"attention.w{part}": f"self_attn.{part}_proj" for part in "qkvo"},
     **{f"feed_forward.w{n}": f"mlp.{part}_proj" for n, part in enumerate(["gate", "down", "up"], 1)},
 }
+FROM_QWEN = {
+    "transformer.h": "model.layers",
+    "transformer.wte": "model.embed_tokens",
+    "transformer.ln_f": "model.norm",
+    "ln_1": "input_layernorm",
+    "ln_2": "post_attention_layernorm",
+    "attn.c_proj": "self_attn.o_proj",
+    **{f"mlp.{theirs}": f"mlp.{part}_proj" for theirs, part in (("w2", "gate"), ("w1", "up"), ("c_proj", "down"))},
+}
 
 
 def _arrays(source, seed=0):
@@ -88,6 +97,16 @@ def _distributed(folder):
     return state
 
 
+def _megatrons_mlp(own):
+    if "mlp.router.weight" not in own:
+        gate, up = own["mlp.linear_fc1.weight"].chunk(2)
+        return {"mlp.gate_proj": gate, "mlp.up_proj": up, "mlp.down_proj": own["mlp.linear_fc2.weight"]}
+    named = {"block_sparse_moe.gate": own["mlp.router.weight"]}
+    for n, (first, second) in enumerate(zip(*(own[f"mlp.experts.experts.linear_fc{k}.weight"] for k in "12"))):
+        named |= {f"block_sparse_moe.experts.{n}.w{k}": t for k, t in zip("132", [*first.chunk(2), second])}
+    return named
+
+
 def megatron(source, output):
     import torch
     from safetensors.torch import save_file
@@ -102,14 +121,27 @@ def megatron(source, output):
         own = {name.removeprefix("decoder.layers."): t[n] for name, t in state.items() if ".layers." in name}
         groups = own["self_attention.linear_qkv.weight"].view(args.num_query_groups, 6, -1, args.hidden_size)
         layer = {f"self_attn.{p}_proj": t.flatten(0, 2) for p, t in zip("qkv", groups.split([4, 1, 1], 1))}
-        layer |= dict(zip(["mlp.gate_proj", "mlp.up_proj"], own["mlp.linear_fc1.weight"].chunk(2)))
+        layer |= _megatrons_mlp(own)
         layer["self_attn.o_proj"] = own["self_attention.linear_proj.weight"]
-        layer["mlp.down_proj"] = own["mlp.linear_fc2.weight"]
         layer["input_layernorm"] = own["self_attention.linear_qkv.layer_norm_weight"]
         layer["post_attention_layernorm"] = own["mlp.linear_fc1.layer_norm_weight"]
         named |= {f"model.layers.{n}.{name}.weight": tensor.contiguous() for name, tensor in layer.items()}
     output.mkdir()
     save_file(named, output / "model.safetensors")
+
+
+def qwen1(source, output):
+    from safetensors.torch import load_file, save_file
+
+    state = {}
+    for file in sorted(source.glob("*.safetensors")):
+        for name, tensor in load_file(file).items():
+            for theirs, ours in FROM_QWEN.items():
+                name = name.replace(theirs, ours)
+            parts = zip("qkv", tensor.chunk(3)) if "c_attn" in name else [("", tensor)]
+            state |= {name.replace("attn.c_attn", f"self_attn.{part}_proj"): t for part, t in parts}
+    output.mkdir()
+    save_file(state, output / "model.safetensors")
 
 
 def moe(source, output):
