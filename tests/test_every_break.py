@@ -104,6 +104,18 @@ def write_llama4_text(original, folder):
     save_file({"input_ids": torch.arange(14)[None], "logits": torch.zeros(1, 14, 1)}, folder / "reference.safetensors")
 
 
+def write_norms_inside(original, folder):
+    """As Transformer Engine names them."""
+    shutil.copytree(original.source, folder / "source")
+
+    def inside(name):
+        name = name.replace("input_layernorm.", "self_attention.linear_qkv.layer_norm_")
+        return name.replace("pre_mlp_layernorm.", "mlp.linear_fc1.layer_norm_")
+
+    for file in folder.rglob("model_optim_rng.pt"):
+        edit_torch(file, lambda saved: saved.update(model={inside(name): t for name, t in saved["model"].items()}))
+
+
 def write_ministral(original, folder):
     shutil.copytree(original.source, folder / "source")
     edit_json(folder / "source/params.json", sliding_window=[None, 4])
@@ -135,7 +147,7 @@ SOURCES = {
     "megatron-deepseek": lambda scratch: bundled("stack-megatron-deepseek"),
     "megatron-glm": lambda scratch: bundled("stack-bridge-glm"),
     "megatron-qwen2-moe": lambda scratch: bundled("stack-megatron-qwen2-moe"),
-    "megatron-gpt2": lambda scratch: bundled("stack-megatron-gpt2"),
+    "megatron-gpt2": lambda scratch: [*bundled("stack-megatron-gpt2"), rearranged("stack-megatron-gpt2-tp2", scratch, write_norms_inside)],
     "neox": lambda scratch: bundled("stack-neox"),
     "torchtitan": lambda scratch: bundled("stack-titan"),
     "litgpt": lambda scratch: bundled("stack-litgpt"),
@@ -250,7 +262,13 @@ def other_values(value):
     if isinstance(value, str):
         return [other for other in ("relu", "full", "default") if other != value]
     if isinstance(value, list):
-        return [value[1:], [0], [item[::-1] if isinstance(item, list) else item + 1 for item in value]]
+        return [
+            value[1:],
+            [0],
+            value[::-1]
+            if isinstance(value[0], str)
+            else [item[::-1] if isinstance(item, list) else item + 1 for item in value],
+        ]
     if isinstance(value, dict):
         changed = [
             value | {key: other} for key in value if key != "model_type" for other in other_values(value[key])[:1]

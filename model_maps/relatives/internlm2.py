@@ -21,6 +21,7 @@ def forward(model: Weights, batch: Batch, params: Params) -> Tensor:
     model.expect(rms_norm_eps=eps)
     if scaling and "rope_scaling" not in params.given:  # dynamic scaling begins past the probe
         model.expect(**{"rope_parameters.factor": scaling["factor"]})
+        model.expect(max_position_embeddings=params.setting("max_position_embeddings"))
     for layer in model.layers("model.layers"):
         fused = layer.linear(rms_norm(x, layer.tensor("attention_norm"), eps), "attention.wqkv")
         q, k, v = (split_heads(part, size) for part in split_fused(fused, (heads, kv_heads, kv_heads), kv_heads))
