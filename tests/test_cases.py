@@ -34,7 +34,8 @@ def test_gives_the_frameworks_logits(name, tmp_path, out):
     "OLD_READER" not in os.environ, reason="scripts/test sets OLD_READER to a folder with transformers 4.57"
 )
 def test_transformers_4_reads_the_same_model(tmp_path):
-    names = [name for name in GOOD if not name.startswith(("zero1", "paddle-llama"))]
+    only_in_5 = "wild-lora-text-only-on-vlm"
+    names = [name for name in GOOD if not name.startswith(("zero1", "paddle-llama", only_in_5))]
     for name in names:
         Case(CASES / name).port(tmp_path / name, verify=False)
     script = f"""

@@ -262,13 +262,8 @@ def other_values(value):
     if isinstance(value, str):
         return [other for other in ("relu", "full", "default") if other != value]
     if isinstance(value, list):
-        return [
-            value[1:],
-            [0],
-            value[::-1]
-            if isinstance(value[0], str)
-            else [item[::-1] if isinstance(item, list) else item + 1 for item in value],
-        ]
+        changed = [item + 1 if isinstance(item, int) else item[::-1] for item in value]
+        return [value[1:], [0], value[::-1], changed]
     if isinstance(value, dict):
         changed = [
             value | {key: other} for key in value if key != "model_type" for other in other_values(value[key])[:1]

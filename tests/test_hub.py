@@ -220,7 +220,7 @@ def test_a_branch_that_is_an_input_is_replaced_only_when_asked(hub, run, out):
     assert "adapter_model.safetensors" not in on_hub(hub)
 
 
-@pytest.mark.parametrize("source", ["./nowhere", CASES / "zero3-lora-adapter-only/source"])
+@pytest.mark.parametrize("source", ["./nowhere", CASES / "codegeex-tp2/source"])
 def test_a_source_that_cannot_be_converted_makes_no_repo(hub, run, source):
     assert run(source, "--push-to-hub", REPO).returncode == 2 and not hub.repos
 

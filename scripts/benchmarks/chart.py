@@ -8,10 +8,10 @@ def draw(rows, path):
     speed, memory = figure.subplots(1, 2, sharey=True)
     places = range(len(rows))
     for shift, key, label in ((-0.2, "default", "default run"), (0.2, "unchecked", "--no-verify")):
-        for axes, measure in ((speed, "seconds"), (memory, "megabytes")):
-            ratios = [getattr(row.sides["peer"], measure) / getattr(row.sides[key], measure) for row in rows]
-            bars = axes.barh([place + shift for place in places], ratios, 0.38, label=label)
-            axes.bar_label(bars, fmt="%.1f", padding=2, fontsize=8)
+        bars = speed.barh([place + shift for place in places], [row.speed(key) for row in rows], 0.38, label=label)
+        speed.bar_label(bars, fmt="%.1f", padding=2, fontsize=8)
+    bars = memory.barh(places, [row.sides["peer"].megabytes / row.sides["default"].megabytes for row in rows], 0.5)
+    memory.bar_label(bars, fmt="%.0f", padding=2, fontsize=8)
     speed.axvline(1, color="grey", linewidth=0.8)
     speed.set_yticks(places, [row.title for row in rows])
     speed.invert_yaxis()
