@@ -1,5 +1,6 @@
 """Checkpoints of random values, in each format and at any size: python inputs.py KIND FOLDER BILLIONS"""
 
+import base64
 import json
 import math
 import shutil
@@ -175,6 +176,7 @@ def qwen1(folder, billions):
         "max_position_embeddings": 8192,
     }
     (folder / "config.json").write_text(json.dumps(config))
+    (folder / "qwen.tiktoken").write_text("".join(f"{base64.b64encode(bytes([n])).decode()} {n}\n" for n in range(256)))
 
 
 def hollow(folder, billions, sizes=None):
@@ -206,7 +208,7 @@ def main(kind, folder, size):
         zero(folder, size, stage=int(kind[-1]))
     else:
         (vars(megatron_inputs) | globals())[kind](folder, size)
-    if not (folder / "tokenizer.json").exists():
+    if not any((folder / name).exists() for name in ("tokenizer.json", "qwen.tiktoken")):
         shutil.copy(TOKENIZER, folder / "base" if (folder / "base").exists() else folder)
 
 
