@@ -29,7 +29,7 @@ from porting.sources.base import (
 )
 from porting.sources.mindformers_settings import given_run, model_settings, recorded_run, tokenizer_settings
 from porting.sources.plain import read_weights, written_by
-from porting.sources.steps import last_finished, latest_first
+from porting.sources.steps import last_finished
 from porting.storage import File, Folder
 from porting.tensors import Agreed, LazyTensor, Shape, blocks, paste, raw_bytes
 
@@ -201,7 +201,7 @@ def _finished_step(request: Request, steps: list[str]) -> tuple[str, list[str]]:
         assert raw
         return raw
 
-    finished = last_finished(request.folder, latest_first(steps), read_step)
+    finished = last_finished(request.folder, sorted(steps, key=numbers_in, reverse=True), read_step)
     return finished.files[0].name, finished.notes
 
 
