@@ -25,8 +25,8 @@ Task = Callable[[], object]
 class Following:
     reader: Reader
     step_by_name: Mapping[str, int]
-    tasks: int
-    """That share the processors."""
+    threads: int
+    """This task's share."""
 
 
 _following: ContextVar[Following | None] = ContextVar("following", default=None)
@@ -54,12 +54,12 @@ def _follow(task: Task, following: Following) -> None:
 
 
 @contextmanager
-def side_by_side(tasks: Sequence[Task], pace: Pace, step_by_name: Mapping[str, int]) -> Iterator[None]:
+def side_by_side(tasks: Sequence[Task], pace: Pace, step_by_name: Mapping[str, int], threads: int) -> Iterator[None]:
     """The tasks run while the block does, each in a thread, and are finished after it."""
-    with worker_pool(len(tasks) or 1) as threads:
+    with worker_pool(len(tasks) or 1) as pool:
         readers = [pace.new_reader() for _ in tasks]
         running = [
-            threads.submit(_follow, task, Following(reader, step_by_name, len(tasks)))
+            pool.submit(_follow, task, Following(reader, step_by_name, -(-threads // len(tasks))))
             for task, reader in zip(tasks, readers)
         ]
         try:
@@ -97,7 +97,7 @@ class Machine:
     @property
     def workers(self) -> Workers:
         following = _following.get()
-        return Workers(self.pool, -(-self.threads // following.tasks) if following else self.threads)
+        return Workers(self.pool, following.threads if following else self.threads)
 
     def run_together(self, tasks: Sequence[Task], steps: Steps, stage: str) -> None:
         """On tensors that are all there. Several processes must keep one order, so they leave the tasks for later."""
@@ -106,7 +106,7 @@ class Machine:
         done = list(accumulate(steps.bytes))
         pace = Pace(steps.bytes, lambda step: self.options.tell(stage, done[step], done[-1]), is_written=True)
         self.options.tell(stage, 0, done[-1])
-        with side_by_side(tasks, pace, steps.by_name):
+        with side_by_side(tasks, pace, steps.by_name, self.threads):
             pass
 
     def progress(self, stage: str, total: int) -> Callable[[LazyTensor], None]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from porting.tensors import LazyTensor, Shape, same_bits, same_but_for_rounding
+from porting.tensors import LazyTensor, Shape, converted, same_bits, same_but_for_rounding
 
 PRODUCT_NOISE = 1e-6
 """A product may differ in its last bit with the shape of the block, and then round the other way."""
@@ -15,7 +15,7 @@ PRODUCT_NOISE = 1e-6
 
 def where_rounded(exact: torch.Tensor, written: torch.Tensor) -> torch.Tensor | None:
     """Which written values are the rounding of the exact ones. None if all are."""
-    if same_bits(exact if exact.dtype == written.dtype else exact.to(written.dtype), written):
+    if same_bits(converted(exact, written.dtype), written):
         return None
     if not (exact.is_floating_point() and written.is_floating_point()):
         return exact == written

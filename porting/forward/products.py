@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 
 from porting.processes import ProcessGroup
-from porting.tensors import Adapted, Joined, LazyTensor, WithDelta, Workers
+from porting.tensors import Adapted, Joined, LazyTensor, WithDelta, Workers, converted
 
 BLOCK_VALUES = 1 << 21
 TALL_BLOCK_VALUES = 1 << 22
@@ -50,7 +50,9 @@ class Products:
 
     def _widened(self, values: torch.Tensor) -> torch.Tensor:
         values = values.to(self.device)
-        return values.float() if values.is_floating_point() else values
+        if not values.is_floating_point():
+            return values
+        return converted(values, torch.float32) if values.is_cpu else values.float()
 
     def whole(self, weight: LazyTensor) -> torch.Tensor:
         if isinstance(weight, WithDelta):
@@ -96,7 +98,9 @@ class Products:
 
     def _block(self, weight: LazyTensor, rows: slice) -> torch.Tensor:
         part = weight.narrow(0, rows.start, rows.stop - rows.start)
-        return self._widened(part.transpose().read().T if weight.by_columns else part.read())
+        if weight.by_columns:
+            return self._widened(part.transpose().read()).T
+        return self._widened(part.read())
 
     def row_lengths(self, weight: LazyTensor) -> torch.Tensor:
         return torch.cat([self._block(weight, rows).norm(dim=1) for rows in _row_ranges(weight)])

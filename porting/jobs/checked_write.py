@@ -58,7 +58,8 @@ def write_and_check(
                 files = {leaf.file.whole for leaf in walk(tensors.values()) if isinstance(leaf, Stored)}
                 stack.enter_context(spooled(files, _source_bytes_under_way(plan, steps), staging.root))
                 riding.enter_context(trail.source_pages.watching(tensors.values()))
-                riding.enter_context(side_by_side(tasks, trail.pace, steps.by_name))
+                # The passes find a bucket's bytes in the spool, so they need no threads for waiting.
+                riding.enter_context(side_by_side(tasks, trail.pace, steps.by_name, inputs.options.threads))
             writer.write(source_check.audit, trail)
             if is_first:
                 add_side_files()

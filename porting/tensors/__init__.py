@@ -4,7 +4,8 @@ from porting.tensors.blocks import blocks, equal
 from porting.tensors.computed import Adapted, Constant, Identity, InMemory, MeanRow, Normalised, Sum, WithDelta
 from porting.tensors.copies import Agreed, Master, same_bits, same_but_for_rounding
 from porting.tensors.joining import Joined, join, paste
-from porting.tensors.lazy import LazyTensor, Shape, dtype_name, finite, raw_bytes, walk
+from porting.tensors.lazy import LazyTensor, Shape, dtype_name, finite, walk
+from porting.tensors.memory import converted, new_block, raw_bytes
 from porting.tensors.stored import Crc, Stored, stored
 from porting.tensors.threads import Workers, single_threaded, worker_pool
 
@@ -26,10 +27,12 @@ __all__ = [
     "WithDelta",
     "Workers",
     "blocks",
+    "converted",
     "dtype_name",
     "equal",
     "finite",
     "join",
+    "new_block",
     "paste",
     "raw_bytes",
     "same_bits",

@@ -10,6 +10,7 @@ import torch
 from porting.errors import ShapeError
 from porting.tensors.blocks import blocks
 from porting.tensors.lazy import LazyTensor, Shape, finite, overflow
+from porting.tensors.memory import converted
 
 
 def _window(start: Shape, out: torch.Tensor) -> tuple[slice, ...]:
@@ -121,7 +122,10 @@ class Adapted(LazyTensor):
         rank = self.down.shape[0]
         up = self.up.read((row, 0), (height, rank)).float()
         down = self.down.read((0, first), (rank, count)).float()
-        merged = self.base.read((row, first), (height, count)).float().addmm_(up, down, alpha=self.scale)
-        if self.lengths is not None:
-            merged *= (self.lengths.read((row,), (height,)).float() / merged.norm(dim=1))[:, None]
-        out.copy_(merged[:, column - first : column - first + width])
+        if self.lengths is None:
+            self.base.cast(self.dtype).fill(start, out)
+            out.addmm_(up, down, alpha=self.scale)
+            return
+        merged = converted(self.base.read((row, 0), (height, count)), torch.float32).addmm_(up, down, alpha=self.scale)
+        merged *= (self.lengths.read((row,), (height,)).float() / merged.norm(dim=1))[:, None]
+        out.copy_(merged[:, column : column + width])

@@ -11,7 +11,8 @@ import torch
 
 from porting.errors import Damaged, ShapeError
 from porting.tensors.coverage import Coverage
-from porting.tensors.lazy import LazyTensor, Shape, raw_bytes, run_of
+from porting.tensors.lazy import LazyTensor, Shape, run_of
+from porting.tensors.memory import converted, raw_bytes
 
 FEWEST_ROUNDED_VALUES = 32
 """Training code clamps some small tensors in place, such as a logit scale, and only the rounded copy sees that."""
@@ -86,7 +87,7 @@ class Master(Agreed):
         return cls(master.shape, master.dtype, master, (rounded,), holders)
 
     def agree(self, ours: torch.Tensor, theirs: torch.Tensor) -> bool:
-        if same_bits(ours.to(theirs.dtype), theirs):
+        if same_bits(converted(ours, theirs.dtype), theirs):
             return True
         # An offloaded optimizer may truncate where torch rounds, and flush the smallest values to zero.
         limits = torch.finfo(theirs.dtype)

@@ -9,10 +9,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
 
-import numpy as np
 import torch
 
 from porting.errors import CheckFailed, ShapeError
+from porting.tensors.memory import new_block
 
 Shape = tuple[int, ...]
 WIDENED_BYTES = 4 << 20
@@ -20,24 +20,6 @@ WIDENED_BYTES = 4 << 20
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
-
-
-class _Memory:
-    """A contiguous tensor's bytes, for numpy. Each of torch's own views would hand Python's lock to another thread."""
-
-    def __init__(self, block: torch.Tensor) -> None:
-        self.owner = block
-        self.__array_interface__ = {
-            "data": (block.data_ptr(), False),
-            "shape": (block.nbytes,),
-            "typestr": "|u1",
-            "version": 3,
-        }
-
-
-def raw_bytes(block: torch.Tensor) -> memoryview:
-    assert block.is_cpu and block.is_contiguous()
-    return np.asarray(_Memory(block)).data if block.nbytes else memoryview(bytearray())
 
 
 def finite(block: torch.Tensor) -> bool:
@@ -74,7 +56,7 @@ class LazyTensor(ABC):
         """Write the block that begins at `start` into `out`, which has our dtype, any strides, and is not empty."""
 
     def read(self, start: Shape | None = None, size: Shape | None = None) -> torch.Tensor:
-        out = torch.empty(self.shape if size is None else size, dtype=self.dtype, device="cpu")
+        out = new_block(self.shape if size is None else size, self.dtype)
         if out.numel():
             self.fill(start or (0,) * self.ndim, out)
         return out

@@ -12,7 +12,8 @@ import torch
 from porting import limits
 from porting.errors import damaged
 from porting.storage import File
-from porting.tensors.lazy import LazyTensor, Shape, raw_bytes, row_major, run_of
+from porting.tensors.lazy import LazyTensor, Shape, row_major, run_of
+from porting.tensors.memory import new_block, raw_bytes
 
 TILE_BYTES = 2 << 20
 """Stays in the processor's cache while it is transposed or spread."""
@@ -109,7 +110,7 @@ class Stored(LazyTensor):
             part, start = out[first : first + height], offset + first * step * item
             count = (len(part) - 1) * step + row
             if is_one_run:
-                window = torch.empty(count, dtype=out.dtype, device="cpu")
+                window = new_block([count], out.dtype)
                 self.file.read_into(start, raw_bytes(window))
             else:
                 window = torch.frombuffer(self.file.window(start, count * item), dtype=out.dtype)
@@ -125,5 +126,5 @@ def _spread(tile: torch.Tensor, out: torch.Tensor) -> None:
     if tile.ndim == 2 and out.stride(0) == 1 and tile.stride(0) * tile.itemsize % 256 == 0:
         # A column of such rows falls into a few cache sets, which makes transposing five times slower.
         width = tile.shape[1]
-        tile = tile.new_empty(len(tile), width + -width % 128 + 32)[:, :width].copy_(tile)
+        tile = new_block([len(tile), width + -width % 128 + 32], tile.dtype)[:, :width].copy_(tile)
     out.copy_(tile)

@@ -21,7 +21,7 @@ from zlib_ng import zlib_ng
 from porting.containers.safetensors_file import LABELS, header_for
 from porting.errors import BadInput, CheckFailed
 from porting.storage.file import GrowingFile
-from porting.tensors import LazyTensor, Shape, blocks, dtype_name, finite, raw_bytes, stored, worker_pool
+from porting.tensors import LazyTensor, Shape, blocks, dtype_name, finite, new_block, raw_bytes, stored, worker_pool
 from porting.tensors.coverage import Coverage, Span
 from porting.writer.trail import Trail
 
@@ -99,7 +99,7 @@ class BlockReader:
     def __call__(self, name: str, tensor: LazyTensor, start: Shape, size: Shape) -> memoryview:
         length = torch.Size(size).numel() * tensor.dtype.itemsize
         if length > len(self._buffer):
-            self._buffer = self._buffer.new_empty(length)
+            self._buffer = new_block([length], torch.uint8)
         block = self._buffer[:length].view(tensor.dtype).view(size)
         fill_checked(name, tensor, start, block, self._scan)
         return raw_bytes(block)
