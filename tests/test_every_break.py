@@ -156,13 +156,6 @@ SOURCES = {
     "baichuan": lambda scratch: bundled("kin-baichuan"),
     "minicpm": lambda scratch: bundled("kin-minicpm"),
 }  # fmt: skip
-VARIANT_OF = {
-    "llava-siglip": "llava",
-    "pixtral": "meta",
-    "llama4": "llama4-text",
-    **{name: "megatron" for name in SOURCES if name.startswith("megatron-")},
-}
-"""The rules that a variant takes from its model are broken there."""
 
 
 def sources_of(name, scratch):
@@ -185,17 +178,16 @@ def rules_used(plan):
 
 def test_every_rule_and_entry_of_every_map_is_reached(tmp_path):
     assert set(SOURCES) == {dialect.name for dialect in maps.installed()}
-    rules, keys = {}, {}
+    rules, entries = set(), set()
     for name in SOURCES:
-        plans = [plan_of(case) for case in SOURCES[name](tmp_path)]
-        rules[name] = {maps.chosen(name).rules[at].source for plan in plans for at in rules_used(plan)}
-        keys[name] = {key for plan in plans for key in plan.facts}
-    reached = set().union(*rules.values())  # a rule that two maps have may be reached under either
+        dialect = maps.chosen(name)
+        for plan in map(plan_of, SOURCES[name](tmp_path)):
+            rules |= {id(dialect.rules[at]) for at in rules_used(plan)}
+            entries |= {(key, id(dialect.config[key])) for key in dialect.config.keys() & plan.facts.keys()}
     missed = {}
-    for dialect in maps.installed():
-        relatives = [keys[name] for name in SOURCES if rules[name] & rules[dialect.name]]
-        missed[dialect.name] = [rule.source for rule in dialect.rules if rule.target and rule.source not in reached]
-        missed[dialect.name] += dialect.config.keys() - set().union(*relatives)
+    for dialect in maps.installed():  # maps share the very objects of their common rules and entries
+        missed[dialect.name] = [rule.source for rule in dialect.rules if rule.target and id(rule) not in rules]
+        missed[dialect.name] += [key for key, entry in dialect.config.items() if (key, id(entry)) not in entries]
     assert {name: entries for name, entries in missed.items() if entries} == {}
 
 
@@ -316,8 +308,7 @@ def test_every_break_that_changes_the_model_is_caught(monkeypatch, tmp_path, nam
     rules, config = list(dialect.rules), dict(dialect.config)
     monkeypatch.setattr(dialect, "known", "*")  # or a setting that is no longer read would stop the run
     outcomes, missed = Counter(), []
-    inherited = {rule.source for rule in maps.chosen(VARIANT_OF[name]).rules} if name in VARIANT_OF else set()
-    done_rules, done_keys = {at for at, rule in enumerate(rules) if rule.source in inherited}, set()
+    done_rules, done_keys = set(), set()
 
     def attempt(kind, what, judge, **changes):
         with monkeypatch.context() as patch:
@@ -341,7 +332,6 @@ def test_every_break_that_changes_the_model_is_caught(monkeypatch, tmp_path, nam
                 done_keys.add((key, type(value)))
                 for other in other_values(value):
                     attempt("config", (key, other), judge, config=config | {key: other})
-    print(f"Breaks of {name}: {dict(outcomes)}")
+    print(f"Breaks of {name}: {dict(outcomes)}")  # shown by -rP
     assert missed == []
-    kinds = {"config"} if name in VARIANT_OF else {"target", "layout", "config"}
-    assert kinds <= {kind for kind, outcome in outcomes if outcome == "caught by a check"}
+    assert {"target", "layout", "config"} <= {kind for kind, outcome in outcomes if outcome == "caught by a check"}

@@ -93,6 +93,7 @@ MINDFORMERS_CORE = Dialect(
     layers.ENDS,
     layers.NORMS,
     layers.attention(Only(stacks_qkv, Fused(to.qkv), otherwise=layers.BY_GROUP)),
+    layers.HEAD_NORMS,
     layers.dense(GATE_UP),
     about="dense Qwen2, Qwen3 and Llama under mindformers' Megatron-style names",
     recognises=lambda facts: facts.framework == "mindspore" and facts.has(QKV[0]),

@@ -126,7 +126,7 @@ LATENT_ATTENTION = [
 DEEPSEEK = Dialect(
     "megatron-deepseek",
     layers.with_prediction_layers(
-        layers.ENDS, layers.NORMS, LATENT_ATTENTION, layers.dense(), layers.EXPERTS, [layers.ROUTER_BIAS],
+        layers.ENDS, layers.NORMS, LATENT_ATTENTION, layers.DENSE, layers.EXPERTS, [layers.ROUTER_BIAS],
         layers.shared_expert("mlp.shared_experts"),
     ),
     layers.NO_ROUTER_BIAS,

@@ -16,7 +16,7 @@ def forward(model: Weights, batch: Batch, args: Params) -> Tensor:
 GLM_MOE = Dialect(
     "megatron-glm",
     layers.with_prediction_layers(
-        layers.ENDS, layers.NORMS, layers.attention(), layers.dense(), layers.EXPERTS, [layers.ROUTER_BIAS],
+        layers.ENDS, layers.NORMS, layers.ATTENTION, layers.HEAD_NORMS, layers.DENSE, layers.EXPERTS, [layers.ROUTER_BIAS],
         layers.shared_expert("mlp.shared_experts"),
     ),
     layers.NO_ROUTER_BIAS,

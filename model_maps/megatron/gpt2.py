@@ -5,7 +5,7 @@ from torch import Tensor
 from model_maps.megatron import args as args_of
 from model_maps.megatron import layers
 from model_maps.megatron.forward import Gpt
-from model_maps.megatron.layers import LAYER, OLD
+from model_maps.megatron.layers import LAYER
 from porting.reference import Batch, Params, Weights, activation, attention, layer_norm, split_fused, split_heads
 from porting.rules import COLUMNS, ROWS, Derived, Dialect, Facts, Fused, Read, Resized, Rule, Stacked, Transposed
 
@@ -34,8 +34,7 @@ class Gpt2(Gpt):
         return layer_norm(x, module.tensor(*names), module.bias(*names), self.eps)
 
     def embedded(self, model: Weights, ids: Tensor) -> Tensor:
-        table = ("embedding.position_embeddings", "language_model.embedding.position_embeddings")
-        return super().embedded(model, ids) + model.lookup(self.positions, *table)
+        return super().embedded(model, ids) + model.lookup(self.positions, *POSITIONS)
 
     def self_attention(self, module: Weights, x: Tensor, window: int | None) -> Tensor:
         parts = split_fused(module.column_parallel(x, "linear_qkv", "query_key_value"), (1, 1, 1), groups=self.heads)
@@ -55,16 +54,16 @@ GPT_2 = Dialect(
     "megatron-gpt2",
     Rule(layers.EMBEDDING, "transformer.wte", ROWS, Resized()),
     Rule(POSITIONS, "transformer.wpe"),
-    Rule((LAYER + "input_layernorm", OLD + "input_norm", OLD + "input_layernorm"), TO + "ln_1"),
+    Rule(layers.INPUT_NORM, TO + "ln_1"),
     Rule(LAYER + "self_attention.linear_qkv.layer_norm_{part}", TO + "ln_1.{part}"),
     Rule(layers.QKV, TO + "attn.c_attn", ROWS, (Fused((1, 1, 1), groups=lambda facts: facts["n_head"]), Stacked(), T)),
     Rule(layers.OUTPUT.source, TO + "attn.c_proj", COLUMNS, T),
-    Rule((LAYER + "pre_mlp_layernorm", OLD + "post_attention_norm", OLD + "post_attention_layernorm"), TO + "ln_2"),
+    Rule(layers.MLP_NORM, TO + "ln_2"),
     Rule(LAYER + "mlp.linear_fc1.layer_norm_{part}", TO + "ln_2.{part}"),
     Rule(layers.FC1, TO + "mlp.c_fc", ROWS, T),
     Rule(layers.FC2, TO + "mlp.c_proj", COLUMNS, T),
-    Rule(("decoder.final_layernorm", "language_model.encoder.final_norm", "language_model.encoder.final_layernorm"), "transformer.ln_f"),
-    Rule(("output_layer", "language_model.output_layer", "word_embeddings_for_head"), "lm_head", ROWS, Resized()),
+    Rule(layers.FINAL_NORM, "transformer.ln_f"),
+    layers.HEAD,
     about="GPT-2 from Megatron",
     recognises=lambda facts: layers.family(facts) == "learned positions",
     architecture="GPT2LMHeadModel",

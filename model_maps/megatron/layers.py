@@ -75,34 +75,38 @@ EXPERT_COLUMNS = Cut(1, whole_bias=True, some_ranks=True)
 EXPERT_GATE_UP = Only(lambda facts: facts["glu_rows"] == "interleaved", glu_blocks, otherwise=Fused((1, 1)))
 
 
+FINAL_NORM = ("decoder.final_layernorm", "language_model.encoder.final_norm", "language_model.encoder.final_layernorm")
+INPUT_NORM = (LAYER + "input_layernorm", OLD + "input_norm", OLD + "input_layernorm")
+MLP_NORM = (LAYER + "pre_mlp_layernorm", OLD + "post_attention_norm", OLD + "post_attention_layernorm")
+HEAD = Rule(("output_layer", "language_model.output_layer", "word_embeddings_for_head"), to.HEAD, ROWS, Resized())
 ENDS = [
     Rule(EMBEDDING, to.EMBEDDING, ROWS, Resized()),
-    Rule(("decoder.final_layernorm", "language_model.encoder.final_norm", "language_model.encoder.final_layernorm"), to.NORM, layout=ZERO_CENTRED),
-    Rule(("output_layer", "language_model.output_layer", "word_embeddings_for_head"), to.HEAD, ROWS, Resized()),
+    Rule(FINAL_NORM, to.NORM, layout=ZERO_CENTRED),
+    HEAD,
 ]  # fmt: skip
 NORMS = [
-    Rule((LAYER + "input_layernorm", OLD + "input_norm", OLD + "input_layernorm"), to.INPUT_NORM, layout=ZERO_CENTRED),
+    Rule(INPUT_NORM, to.INPUT_NORM, layout=ZERO_CENTRED),
     Rule(LAYER + "self_attention.linear_qkv.layer_norm_weight", to.INPUT_NORM + ".weight", layout=ZERO_CENTRED),
-    Rule((LAYER + "pre_mlp_layernorm", OLD + "post_attention_norm", OLD + "post_attention_layernorm"), to.MLP_NORM, layout=ZERO_CENTRED),
+    Rule(MLP_NORM, to.MLP_NORM, layout=ZERO_CENTRED),
     Rule(LAYER + "mlp.linear_fc1.layer_norm_weight", to.MLP_NORM + ".weight", layout=ZERO_CENTRED),
 ]  # fmt: skip
 OUTPUT = Rule((LAYER + "self_attention.linear_proj", OLD + "self_attention.dense"), to.OUT, COLUMNS)
 BY_GROUP, GATE_THEN_UP = Fused(to.qkv, groups=to.kv_heads), Fused((1, 1))
 
 
-def attention(qkv: Layout = BY_GROUP) -> list[Rule]:
-    return [
-        Rule(QKV, (to.Q, to.K, to.V), ROWS, (qkv, INTERLEAVED)),
-        Rule(LAYER + "self_attention.q_layernorm", to.LAYER + "self_attn.q_norm", layout=(ZERO_CENTRED, INTERLEAVED)),
-        Rule(LAYER + "self_attention.k_layernorm", to.LAYER + "self_attn.k_norm", layout=(ZERO_CENTRED, INTERLEAVED)),
-        OUTPUT,
-    ]
+def attention(qkv: Layout) -> list[Rule]:
+    return [Rule(QKV, (to.Q, to.K, to.V), ROWS, (qkv, INTERLEAVED)), OUTPUT]
 
 
-def dense(gate_up: Layout = GATE_THEN_UP) -> list[Rule]:
+def dense(gate_up: Layout) -> list[Rule]:
     return [Rule(FC1, (to.GATE, to.UP), GATE_UP_ROWS, gate_up), Rule(FC2, to.DOWN, COLUMNS)]
 
 
+ATTENTION, DENSE = attention(BY_GROUP), dense(GATE_THEN_UP)
+HEAD_NORMS = [
+    Rule(LAYER + "self_attention.q_layernorm", to.LAYER + "self_attn.q_norm", layout=(ZERO_CENTRED, INTERLEAVED)),
+    Rule(LAYER + "self_attention.k_layernorm", to.LAYER + "self_attn.k_norm", layout=(ZERO_CENTRED, INTERLEAVED)),
+]
 EXPERTS = [
     Rule(ROUTER, to.LAYER + "mlp.gate"),
     Rule(EXPERT + "linear_fc1", (TO_EXPERT + "gate_proj", TO_EXPERT + "up_proj"), EXPERT_ROWS, EXPERT_GATE_UP),

@@ -42,7 +42,7 @@ BIASES = {
 MEGATRON = Dialect(
     "megatron",
     layers.with_prediction_layers(
-        layers.ENDS, layers.NORMS, layers.attention(), layers.dense(), MIXTRALS_EXPERTS, layers.EXPERTS
+        layers.ENDS, layers.NORMS, layers.ATTENTION, layers.HEAD_NORMS, layers.DENSE, MIXTRALS_EXPERTS, layers.EXPERTS
     ),
     about="Llama, Qwen2, Qwen3, Mixtral and Qwen3-MoE from Megatron",
     recognises=lambda facts: layers.family(facts) == "plain",

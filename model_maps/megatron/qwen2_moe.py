@@ -27,7 +27,7 @@ def forward(model: Weights, batch: Batch, args: Params) -> Tensor:
 QWEN2_MOE = Dialect(
     "megatron-qwen2-moe",
     layers.with_prediction_layers(
-        layers.ENDS, layers.NORMS, layers.attention(), layers.dense(), layers.EXPERTS, layers.shared_expert("mlp.shared_expert"),
+        layers.ENDS, layers.NORMS, layers.ATTENTION, layers.DENSE, layers.EXPERTS, layers.shared_expert("mlp.shared_expert"),
         [Rule(layers.SHARED + "gate_weight", to.LAYER + "mlp.shared_expert_gate.weight")],
     ),
     about="Qwen2-MoE from Megatron",

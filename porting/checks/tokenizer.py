@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from porting.errors import cause_of
+from porting.errors import cause_of, shortened
 from porting.findings import Check
 from porting.modeling.tokenizers import load_folder
 from porting.plan.token_ids import as_list
@@ -15,7 +15,7 @@ from porting.tokenizer import OutputTokenizer, probes
 def _faults(folder: Path, loaded: Any, source: OutputTokenizer, model: Any, stops_are_given: bool) -> Iterator[str]:
     for text in probes(loaded.eos_token or loaded.sep_token):
         if loaded(text).input_ids != source.encode_as_source(text):
-            yield f"{type(loaded).__name__} encodes {text[:24]!r} otherwise than {source.source_encoder} does"
+            yield f"{type(loaded).__name__} encodes {shortened(text, 24)!r} otherwise than {source.source_encoder} does"
             break
     config = model.config.get_text_config()
     tokens = max(max(source.vocabulary.values()) + 1, len(loaded))
