@@ -11,10 +11,10 @@ from typing import Any, TypeVar
 
 from porting.errors import BadInput, MapError, cause_of, did_you_mean
 from porting.options import PathLike
-from porting.rules import Dialect, OldSpelling, TokenizerClass, TokenizerFamily
+from porting.rules import Dialect, OldSpelling, TextSplitting, TokenizerClass, TokenizerFamily
 
 ENTRY_POINT_GROUP = "port_model.maps"
-KINDS = (Dialect, TokenizerFamily, TokenizerClass, OldSpelling)
+KINDS = (Dialect, TokenizerFamily, TokenizerClass, TextSplitting, OldSpelling)
 Kind = TypeVar("Kind")
 
 

@@ -14,7 +14,7 @@ from support import CASES, ROOT, Case, plan_of
 # Each may import those before it.
 ORDER = """
     version limits findings errors rope publishable options unknown_settings report storage model_files tensors integrity containers pace processes forward
-    reference rules maps sources checkpoint
+    reference rules maps sources quantised checkpoint
     overlays files modeling tokenizer hub inputs plan writer checks jobs api cli
 """.split()  # noqa: SIM905
 NEVER = {

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
@@ -10,18 +9,13 @@ from fnmatch import fnmatchcase
 from porting.checkpoint.settings import Level, Settings
 from porting.checkpoint.whole import Checkpoint, Naming, without_wrappers
 from porting.errors import BadInput, MapError, ShapeError, some
+from porting.quantised import dequantised, rounding_dtype, stated_quantisation, without_quantisation
 from porting.rules import Dialect, Facts
 from porting.sources.base import Rank, RawCheckpoint, Tensors
 from porting.storage import first_with
 from porting.storage.text import with_numbers
-from porting.tensors import LazyTensor, dtype_name
+from porting.tensors import LazyTensor
 
-QUANTISED = {
-    "GPTQ or AWQ": r"qweight|qzeros|g_idx",
-    "bitsandbytes int8 or 4-bit": r"SCB|absmax|quant_map|bitsandbytes__\w+",
-    "FP8 or int8 with scales": r"weight_scale(_inv|_2)?|weight_packed|quant_weight|scale_inv",
-    "MXFP4": r"\w+_proj_(blocks|scales)",
-}
 MOST_PROBLEMS = 8
 MOST_RANKS_NAMED = 4096
 
@@ -30,22 +24,31 @@ def join_ranks(
     label: str, raw: RawCheckpoint, given: Settings, dialect: Dialect | None = None, drop: Sequence[str] = ()
 ) -> Checkpoint:
     """`given` has the levels that come from options, and `dialect` is --map's."""
+
+    def is_dropped(name: str) -> bool:
+        return any(fnmatchcase(name, glob) for glob in drop)
+
+    settings = _with_own_settings(given, raw)
+    configs = {level: settings[level] for level in (Level.CONFIG_OPTION, Level.CONFIG_FILE) if settings[level]}
+    raw = dequantised(label, raw, stated_quantisation(configs.values(), raw.side_folders), is_dropped)
+    for level, config in configs.items():
+        settings = settings.with_level(level, without_quantisation(config))
     one_of_each: Tensors = {}
     for rank in raw.ranks:
         for name, tensor in rank.tensors.items():
             one_of_each.setdefault(name, tensor)
-    unwanted = {name for name in (*one_of_each, *raw.unsaved) if any(fnmatchcase(name, glob) for glob in drop)}
+    unwanted = {name for name in (*one_of_each, *raw.unsaved) if is_dropped(name)}
     checkpoint = Checkpoint(
         label,
         raw,
         tensors={name: tensor for name, tensor in one_of_each.items() if name not in unwanted},
         naming=Naming.MODULE if raw.is_module_state else Naming.FRAMEWORK,
-        settings=_with_own_settings(given, raw),
+        settings=settings,
         dropped=raw.dropped | dict.fromkeys(sorted(unwanted), "--drop"),
         dialect=dialect,
         dialect_is_given=dialect is not None,
+        round_to=dict.fromkeys(raw.dequantised, rounding_dtype(raw, settings.config)),
     )
-    _refuse_quantised(checkpoint)
     checkpoint = checkpoint.recognised()
     if checkpoint.dialect is None:
         if len(raw.ranks) > 1:
@@ -60,30 +63,11 @@ def join_ranks(
 
 def _with_own_settings(given: Settings, raw: RawCheckpoint) -> Settings:
     settings = given.with_level(Level.RECORDED, raw.settings and with_numbers(raw.settings))
-    if folder := first_with(raw.side_folders, "config.json"):
+    if not raw.vocabulary and (folder := first_with(raw.side_folders, "config.json")):
         settings = settings.with_level(Level.CONFIG_FILE, with_numbers(folder.settings("config.json")))
     if raw.took_config:
         settings = settings.with_level(Level.CONFIG_OPTION, None)
     return settings
-
-
-def _quantisation_of(name: str, tensor: LazyTensor) -> str | None:
-    for kind, ending in QUANTISED.items():
-        if re.fullmatch(ending, name.rpartition(".")[2]):
-            return kind
-    if tensor.dtype.is_floating_point:
-        return "FP8" if tensor.dtype.itemsize == 1 else None
-    is_matrix = name.endswith("weight") and tensor.ndim > 1
-    return dtype_name(tensor.dtype) if is_matrix else None
-
-
-def _refuse_quantised(checkpoint: Checkpoint) -> None:
-    for name, tensor in checkpoint.tensors.items():
-        if kind := _quantisation_of(name, tensor):
-            raise BadInput(
-                f"{checkpoint.label}: it is quantised ({kind}; see {name}), and a cast would give a wrong model. "
-                "Port the unquantised weights, or dequantise with the tool that made these."
-            )
 
 
 def _check_rank_count(checkpoint: Checkpoint, dialect: Dialect, facts: Facts) -> None:

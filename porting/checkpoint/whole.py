@@ -58,7 +58,7 @@ class Checkpoint:
     dialect: Dialect | None = None
     dialect_is_given: bool = False
     round_to: Mapping[str, torch.dtype] = field(default_factory=dict)
-    """Overlays give float32, and name here the dtype that the result is stored in."""
+    """Overlays and dequantising give float32, and name here the dtype that the result is stored in."""
     changes: Mapping[str, Change] = field(default_factory=dict)
 
     @property

@@ -25,7 +25,7 @@ def _reference(inputs: Inputs, machine: Machine) -> RecordedLogits | OtherModel 
     if not options.reference:
         return None
     location = inputs.locate("reference", options.reference)
-    if location.file:
+    if location.file and not location.file.lower().endswith(".gguf"):
         return RecordedLogits.read(location.folder.file(location.file))
     other = open_inputs(
         options.reference, Options(progress=options.progress, trust_remote_code=options.trust_remote_code)

@@ -2,19 +2,23 @@
 
 from typing import Any, Literal
 
+from porting.containers.gguf_file import MAGIC as GGUF_MAGIC
+from porting.containers.gguf_file import read_gguf
 from porting.containers.mindspore_file import read_mindspore
 from porting.containers.numpy_files import read_paddle
 from porting.containers.safetensors_file import read_safetensors
 from porting.containers.torch_file import LEGACY_MAGIC, read_torch
-from porting.errors import BadInput, damaged
+from porting.errors import damaged
 from porting.storage import File
 from porting.storage.parts import ZIP_MAGIC
 
-Kind = Literal["torch", "safetensors", "paddle", "mindspore"]
+Kind = Literal["torch", "safetensors", "paddle", "mindspore", "gguf"]
 
 
 def kind_of(file: File) -> Kind:
     head = file.bytes_at(0, min(file.size, 64))
+    if head.startswith(GGUF_MAGIC):
+        return "gguf"
     if head[8:9] == b"{" and not any(head[4:8]):
         return "safetensors"
     if head.startswith(ZIP_MAGIC) or LEGACY_MAGIC in head:
@@ -23,9 +27,7 @@ def kind_of(file: File) -> Kind:
         return "paddle"
     if head[0] == 0x0A and 0x0A in head[2:7]:
         return "mindspore"
-    if head.startswith(b"GGUF"):
-        raise BadInput(f"{file}: this is a GGUF file. transformers loads those itself, with gguf_file=.")
-    raise damaged(file, "it is damaged or encrypted, or no torch, safetensors, Paddle or MindSpore file")
+    raise damaged(file, "it is damaged or encrypted, or no torch, safetensors, Paddle, MindSpore or GGUF file")
 
 
 def read_file(file: File) -> Any:
@@ -39,3 +41,5 @@ def read_file(file: File) -> Any:
             return read_paddle(file)
         case "mindspore":
             return read_mindspore(file)
+        case "gguf":
+            return read_gguf(file).tensors

@@ -17,6 +17,7 @@ REASONS = {
     r".*\.(py|sh|ipynb|slurm)": "a script",
     r".*\.(log|out|err)|events\.out\..*|(all|train|eval|test)_results\.json|.*log.*\.jsonl?": "a log",
     r"\..*": "a hidden file",
+    r"quant(ize)?_config\.json|recipe\.yaml|quant_log\.csv": "it describes a quantisation, and the output has none",
     SIDE_FILES: "the settings or the tokenizer came from another file",
     OTHER_RUNTIMES: "an export for another runtime",
     TRAINING_STATE: "training state",

@@ -19,6 +19,7 @@ CHECKS_TABLE = re.compile(r"^\| Check \| Result \| Detail \|\r?\n(\|.*(\n|$))+",
 LOCAL_SNIPPET = re.compile(r'(?<=from_pretrained\()"(\.|THIS_REPO_OR_FOLDER)"')
 TASKS = {"AutoModelForCausalLM": "text-generation", "AutoModelForImageTextToText": "image-text-to-text"}
 REPO_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+DEQUANTISED = "These weights were dequantised. They have the precision of their codes, not that of the original model."
 RELATIONS = ("adapter", "merge", "quantized", "finetune")
 
 
@@ -130,6 +131,7 @@ def model_card(report: Report, stated: dict[str, str], repo: str | None, has_tok
         _snippet(report, repo, has_tokenizer),
         "## Made from",
         "\n".join(inputs),
+        *([DEQUANTISED] if any("dequantised from" in entry.format for entry in report.inputs) else []),
         "## Checks",
         _checks_table(report).rstrip("\n"),
         "`port_report.json` gives the origin of every tensor and config value.",

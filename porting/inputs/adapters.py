@@ -24,7 +24,7 @@ from porting.tensors import equal, same_but_for_rounding
 
 TRAINED_WHOLE = ("non_lora_trainables.bin", "trainable_params.bin")
 """Where trainers keep the tensors that they trained beside an adapter."""
-NOT_OF_THE_MODEL = ("quantization_config", "_name_or_path", "transformers_version", "dtype", "torch_dtype", "use_cache")
+NOT_OF_THE_MODEL = ("_name_or_path", "transformers_version", "dtype", "torch_dtype", "use_cache")
 
 
 def _settings(raw: RawCheckpoint) -> dict[str, Any] | None:
@@ -115,10 +115,9 @@ def _require_same_base(inputs: Inputs, run: Checkpoint) -> None:
 
 def _own_config(inputs: Inputs, checkpoint: Checkpoint) -> dict[str, Any] | None:
     """Training may have changed the model's config, as a longer context does."""
-    config, base = checkpoint.settings[Level.CONFIG_FILE], inputs.base.settings[Level.CONFIG_FILE]
+    config, base = dict(checkpoint.settings[Level.CONFIG_FILE]), inputs.base.settings[Level.CONFIG_FILE]
     if "model_type" not in config or config == base or checkpoint.raw.adapter:
         return None
-    config = {key: value for key, value in config.items() if key != "quantization_config"}
     if checkpoint.dialect and checkpoint.dialect.owns(config):
         return config
     if (base.get("text_config") or {}).get("model_type") == config["model_type"]:

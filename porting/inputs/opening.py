@@ -45,7 +45,7 @@ def open_inputs(source: PathLike, options: Options, names_stay: bool = False, re
     if not names_stay:
         inputs.base = without_own_adapter(inputs, inputs.base)
     _open_overlays(inputs, tagged)
-    latest_first = [folder for raw in reversed(inputs.raw) for folder in raw.side_folders]
+    latest_first = [folder for raw in reversed(inputs.raw) if not raw.vocabulary for folder in raw.side_folders]
     inputs.side_folders = latest_first + inputs.side_folders
     if not names_stay:
         inputs.overlays.tower = open_tower(inputs)

@@ -101,6 +101,8 @@ def _open_model(model: PathLike, options: Options) -> tuple[Planner, Plan, Repor
         raise BadInput(
             *draft.problems, f"{model} is no transformers folder. Convert it with `port-model SOURCE OUTPUT`."
         )
+    if checkpoint.raw.dequantised:
+        raise BadInput(f"{model} is quantised. Convert it with `port-model SOURCE OUTPUT`, which checks the result.")
     report = describe_draft(draft)
     report.inputs = [replace(inputs.described[0], role="model")]
     if report.problems:

@@ -31,6 +31,7 @@ from porting.tensors import Constant, LazyTensor
 
 FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torch.randn, torch.tensor, torch.eye)
 COMPUTED = re.compile(r"(.*\.)?(rotary_emb\.inv_freq|position_ids|(attn|attention)\.(masked_)?bias)")
+LAYER_NUMBER = re.compile(r"\blayers\.(\d+)\.")
 FOR_TRAINING_ALONE = re.compile(r"(.*\.)?masked_spec_embed")
 """Speech models mask their input with it while they train. Releases have it or not, whatever their config says."""
 
@@ -124,7 +125,15 @@ class MetaModel:
 
     def ignores(self, name: str) -> bool:
         declared = self.module._keys_to_ignore_on_load_unexpected or ()
-        return bool(FOR_TRAINING_ALONE.fullmatch(name)) or any(re.search(pattern, name) for pattern in declared)
+        if FOR_TRAINING_ALONE.fullmatch(name) or self._is_of_prediction_layer(name):
+            return True
+        return any(re.search(pattern, name) for pattern in declared)
+
+    def _is_of_prediction_layer(self, name: str) -> bool:
+        """Those follow the model's own layers. A class knows them only by their numbers in its largest release."""
+        config, layer = self.module.config.get_text_config(), LAYER_NUMBER.search(name)
+        count = getattr(config, "num_nextn_predict_layers", None)
+        return bool(layer and isinstance(count, int) and 0 <= int(layer[1]) - config.num_hidden_layers < count)
 
     def has_place_for(self, name: str) -> bool:
         return name in self.disk or self.memory_name(name)[0] in self.memory

@@ -122,7 +122,7 @@ class Configurer:
             values = overridden(values, key, fact.value, config_class.attribute_map)
         if values.get("quantization_config"):
             raise BadInput(
-                f"{self.checkpoint.label}: its config says that it is quantised. Port the unquantised weights."
+                f"{self.checkpoint.label}: its quantization_config names no quant_method. Correct it, or remove it."
             )
         values = {**values, "architectures": [architecture.name]}
         config = build_config(config_class, values)

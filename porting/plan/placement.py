@@ -134,8 +134,15 @@ class Placer:
         elif self.checkpoint.dialect is None and model.ignores(name):
             self.dropped[source] = f"{model.name} ignores it"
             self.trained_but_dropped += 1
+        elif self._is_idle_bias(source):
+            self.dropped[source] = "a bias of zeros, which the quantiser added"
         else:
             self.unused[source] = self.checkpoint.tensors[source]
+
+    def _is_idle_bias(self, source: str) -> bool:
+        """Early GPTQ tools gave every layer one."""
+        is_of_quantised = source.removesuffix("bias") + "weight" in self.checkpoint.raw.dequantised
+        return is_of_quantised and not self.checkpoint.tensors[source].read().any()
 
     def _sort_out_ties(self, placed: dict[str, Symbolic], model: MetaModel) -> None:
         for alias, owner in model.ties.items():

@@ -26,7 +26,7 @@ class Planned:
     dtype: torch.dtype
     origin: str
     overlay_dtype: torch.dtype | None = None
-    """What an overlay's result is rounded to by default, and by other tools."""
+    """What a sum or a dequantised tensor is rounded to by default, and by other tools."""
     sources: tuple[str, ...] = ()
 
     @property

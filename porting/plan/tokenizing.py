@@ -12,7 +12,7 @@ from porting.inputs import Inputs
 from porting.rules import Facts, Tokens
 from porting.rules.provenance import Basis, Fact
 from porting.storage import File
-from porting.tokenizer import Hints, OutputTokenizer, SourceTokenizer, assemble, find_tokenizer
+from porting.tokenizer import Hints, OutputTokenizer, SourceTokenizer, assemble, find_tokenizer, gguf_tokenizer
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,12 @@ class TokenizerFinder:
                     f"--tokenizer {location}: there is no tokenizer.json, tokenizer.model or vocabulary here."
                 )
             return found
-        return find_tokenizer(inputs.side_folders, None, hints) if self._looks_beside_source else None
+        if not self._looks_beside_source:
+            return None
+        found, base = find_tokenizer(inputs.side_folders, None, hints), inputs.base
+        if found or base.raw.vocabulary is None:
+            return found
+        return gguf_tokenizer(base.label, base.raw.vocabulary)
 
     def _with_tokens(self, source: SourceTokenizer, tokens: Tokens) -> OutputTokenizer:
         for known, tokenizer in self._assembled:

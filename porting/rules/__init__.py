@@ -32,7 +32,15 @@ from porting.rules.layouts import (
 from porting.rules.ranks import COLUMNS, COPIES, ROWS, SUMMED, Cut
 from porting.rules.rule import Beside, Drop, Fill, Rule, identity, zeros
 from porting.rules.spellings import OldSpelling
-from porting.rules.tokens import BareVocabulary, Completion, TokenizerClass, TokenizerFamily, Tokens, VocabularyFile
+from porting.rules.tokens import (
+    BareVocabulary,
+    Completion,
+    TextSplitting,
+    TokenizerClass,
+    TokenizerFamily,
+    Tokens,
+    VocabularyFile,
+)
 
 __all__ = [
     "COLUMNS",
@@ -70,6 +78,7 @@ __all__ = [
     "Stacked",
     "TensorNames",
     "TensorShapes",
+    "TextSplitting",
     "TokenizerClass",
     "TokenizerFamily",
     "Tokens",

@@ -73,3 +73,17 @@ class TokenizerClass:
     """Such a vocabulary is read by this class if its files name none."""
     rebuilds: bool = False
     """It ignores the pipeline in the files and puts BOS before a text, so its files are read without it."""
+
+
+@dataclass(frozen=True)
+class TextSplitting:
+    """How a byte-level tokenizer cuts text into words. A GGUF file only names that. Found like a dialect."""
+
+    names: tuple[str, ...]
+    patterns: tuple[str, ...]
+    """Each cuts the pieces that the one before it left."""
+    keeps_known_words: bool = False
+    """A word that is in the vocabulary is one token, whatever the merges make of it."""
+    adds_bos: bool = False
+    """If the file does not say."""
+    composes: bool = False

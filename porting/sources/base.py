@@ -107,6 +107,10 @@ class RawCheckpoint:
     """What the run's settings say of the tokenizer, in the terms of tokenizer_config.json."""
     adapter: AdapterForm | None = None
     """If it holds a LoRA that is not stored as peft stores one."""
+    dequantised: dict[str, str] = field(default_factory=dict)
+    """The tensors that are computed from codes, each with the kind of its codes."""
+    vocabulary: dict[str, Any] | None = None
+    """A GGUF file's tokenizer. Such a file is complete, so a config or a tokenizer beside it may be another model's."""
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,8 @@ import base64
 import json
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -77,15 +78,19 @@ def find_tokenizer(
     for folder in folders:
         names = [file] if file and file != "tokenizer_config.json" else []
         if names := names or [found[0] for pattern in MAIN_FILES for found in folder.files_like(pattern)[-1:]]:
-            try:
+            with reading_tokenizer(f"{folder}/{names[0]}"):
                 return _read(folder, folder.confined(names[0]), hints or Hints())
-            except (PortError, OSError):
-                raise
-            except Exception as error:  # the tokenizers library raises nothing more specific
-                raise BadInput(
-                    f"{folder}/{names[0]}: this tokenizer cannot be read ({cause_of(error)}). Give --tokenizer."
-                ) from error
     return None
+
+
+@contextmanager
+def reading_tokenizer(label: str) -> Iterator[None]:
+    try:
+        yield
+    except (PortError, OSError):
+        raise
+    except Exception as error:  # the tokenizers library raises nothing more specific
+        raise BadInput(f"{label}: this tokenizer cannot be read ({cause_of(error)}). Give --tokenizer.") from error
 
 
 def is_rebuilding_class(name: str) -> bool:
@@ -146,7 +151,7 @@ def _read(folder: Folder, name: str, hints: Hints) -> SourceTokenizer:
     elif not is_rebuilding_class(named) and library.is_known_class(named):
         _read_through_transformers(original, folder, name)
     else:
-        _read_sentencepiece(original, content)
+        read_sentencepiece(original, content)
     if original.named is not None:
         own_files |= {file for file in original.named.vocab_files_names.values() if file in folder}
     own_files -= {"tokenizer.json", "tokenizer_config.json"}
@@ -178,7 +183,7 @@ def _complete(original: SourceTokenizer, kind: VocabularyFile, vocabulary: Mappi
     original.stops = list(completion.stops)
 
 
-def _read_sentencepiece(original: SourceTokenizer, content: bytes) -> None:
+def read_sentencepiece(original: SourceTokenizer, content: bytes) -> None:
     import sentencepiece
 
     model, settings = sentencepiece.SentencePieceProcessor(model_proto=content), original.settings
@@ -193,10 +198,10 @@ def _read_sentencepiece(original: SourceTokenizer, content: bytes) -> None:
         f"{role}_token": model.id_to_piece(n) for role, n in ids.items() if n >= 0 and f"{role}_token" not in settings
     }
     class_name = settings.get("tokenizer_class") or _default_class(VocabularyFile.SENTENCEPIECE)
-    original.ends = _ends(settings, adds_bos=is_rebuilding_class(class_name))
+    original.ends = ends_of(settings, adds_bos=is_rebuilding_class(class_name))
 
 
-def _ends(settings: dict[str, Any], adds_bos: bool) -> tuple[list[str], list[str]]:
+def ends_of(settings: dict[str, Any], adds_bos: bool) -> tuple[list[str], list[str]]:
     before, after = [], []
     if settings.get("add_bos_token", adds_bos) and "bos_token" in settings:
         before = [settings["bos_token"]]
@@ -224,7 +229,7 @@ def _read_tiktoken(original: SourceTokenizer, content: bytes, hints: Hints) -> N
         original.backend.normalizer = tokenizers.normalizers.NFC()
         original.encode = lambda text: encode(unicodedata.normalize("NFC", text))
     _complete(original, VocabularyFile.TIKTOKEN, ranks, hints)
-    original.ends = _ends(original.settings, adds_bos=True)
+    original.ends = ends_of(original.settings, adds_bos=True)
 
 
 def _read_tekken(original: SourceTokenizer, folder: Folder, name: str) -> None:
@@ -240,7 +245,7 @@ def _read_tekken(original: SourceTokenizer, folder: Folder, name: str) -> None:
     original.backend.add_special_tokens(names)
     original.encode, original.encoder = _tiktoken_encoder(ranks, tekken["config"]["pattern"], specials), "tiktoken"
     original.settings = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>", **original.settings}
-    original.ends = _ends(original.settings, adds_bos=True)
+    original.ends = ends_of(original.settings, adds_bos=True)
 
 
 def _read_through_transformers(original: SourceTokenizer, folder: Folder, name: str) -> None:
@@ -270,7 +275,7 @@ def _read_through_transformers(original: SourceTokenizer, folder: Folder, name: 
         whole.no_truncation()
         original.encode = lambda text: whole.encode(text, add_special_tokens=original.ends is None).ids
         if is_rebuilding_class(type(named).__name__) and "add_bos_token" in settings:
-            original.ends = _ends(settings, adds_bos=True)
+            original.ends = ends_of(settings, adds_bos=True)
             # Early files mark </s> as normalised, which hides it after a word. The model was trained without that.
             specials = [
                 token.content

@@ -1,0 +1,1 @@
+"""Models under llama.cpp's names."""
