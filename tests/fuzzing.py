@@ -27,6 +27,7 @@ TARGETS = {
     "dtensor": ("fsdp-verl-fsdp1", "model_world_size_4_rank_0.pt"),
     "zero": ("zero2-param-alignment", "*rank_0_*optim_states.pt"),
     "zero states": ("zero3-release-0.14", "*rank_0_*model_states.pt"),
+    "gguf": ("quant-gguf-mixtral-spm", "*.gguf"),
     "megatron": ("megatron-mixtral-ep2", "model_optim_rng.pt"),
 }
 EXTREMES = [b"\x00", b"\xff", b"\x7f", b"\xff\xff\xff\x7f", b"\xff" * 9 + b"\x01", b"N", b"]", b")", b"}", b"\x88"]

@@ -4,6 +4,7 @@ import atexit
 import collections
 import json
 import os
+import random
 import shutil
 import subprocess
 import sys
@@ -171,9 +172,9 @@ def tiny(name="LlamaForCausalLM", seed=0, **changes):
     sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 256}
     model_class = getattr(transformers, name)
     model = model_class(model_class.config_class(**sizes | changes, architectures=[name])).eval()
-    random = torch.Generator().manual_seed(seed)
+    generator = torch.Generator().manual_seed(seed)
     for parameter in model.parameters():
-        parameter.data.normal_(*((0, 0.25) if parameter.ndim > 1 else (1, 0.25)), generator=random)
+        parameter.data.normal_(*((0, 0.25) if parameter.ndim > 1 else (1, 0.25)), generator=generator)
     return model
 
 
@@ -401,3 +402,50 @@ def rewrite(folder, change):
     """Change the tensors of a transformers folder of one file."""
     tensors = {name: change(name, tensor).clone().contiguous() for name, tensor in weights(folder).items()}
     save_file(tensors, Path(folder, "model.safetensors"), {"format": "pt"})
+
+
+def assert_any_block_equals(tensor, expected):
+    assert tensor.dtype == torch.float32 and torch.equal(tensor.read(), expected)
+    chance = random.Random(0)
+    for _ in range(150):
+        edges = [sorted(chance.sample(range(length + 1), 2)) for length in expected.shape]
+        wanted = expected[tuple(slice(*pair) for pair in edges)]
+        out = (
+            torch.empty(wanted.shape[::-1]).permute(*reversed(range(wanted.ndim)))
+            if chance.random() < 0.3
+            else torch.empty(wanted.shape)
+        )
+        tensor.fill(tuple(first for first, _ in edges), out)
+        assert torch.equal(out, wanted), edges
+
+
+def rewrite_gguf(source, path, settings=None, tensors=lambda held: held):
+    """With llama.cpp's own writer. A setting of None is removed. `tensors` gets and gives (data, type) by name."""
+    import gguf
+
+    reader = gguf.GGUFReader(source)
+    fields = {name: field for name, field in reader.fields.items() if not name.startswith("GGUF.")}
+    values = {name: field.contents() for name, field in fields.items()} | (settings or {})
+    writer = gguf.GGUFWriter(path, values.pop("general.architecture"))
+    for name, value in values.items():
+        if value is not None:
+            writer.add_key_value(
+                name, value, *fields[name].types if name in fields else [gguf.GGUFValueType.get_type(value)]
+            )
+    for name, (data, kind) in tensors({t.name: (np.array(t.data), t.tensor_type) for t in reader.tensors}).items():
+        writer.add_tensor(name, data, raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def one_tensor_for_each_expert(held):
+    """As the first Mixtral files have them."""
+    stacks = {name: held.pop(name) for name in list(held) if "_exps" in name}
+    return held | {
+        name.replace("_exps", f".{n}"): (one, kind)
+        for name, (data, kind) in stacks.items()
+        for n, one in enumerate(data)
+    }

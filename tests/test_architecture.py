@@ -66,7 +66,8 @@ MODELS = r"llama(?!\.cpp|3\")|llava|vicuna|qwen|mixtral|gpt(?!q)|ernie|glm|codeg
 
 
 def without_help_texts(path):
-    return "" if path.name == "flags.py" else path.read_text()
+    """And without GGUF's two words for kinds of tokenizer."""
+    return "" if path.name == "flags.py" else re.sub(r"(BYTE_LEVEL|SENTENCEPIECE) = .*", "", path.read_text())
 
 
 def test_the_core_names_no_model():

@@ -3,8 +3,6 @@
 import shutil
 
 import pytest
-import torch
-from safetensors.torch import load_file, save_file
 from support import edit_json, edit_torch, read_json, refused, tiny
 
 import porting
@@ -127,21 +125,3 @@ def test_a_nan_or_an_overflow_fails(tmp_path, out, value, options, cause):
     with pytest.raises(porting.CheckFailed, match=f"embed_tokens.*{cause}"):
         porting.port(tmp_path / "source", out, **options)
     assert not out.exists()
-
-
-QUANTISED = {
-    "FP8": lambda name, weight: {name: weight.to(torch.float8_e4m3fn), name + "_scale_inv": torch.ones(1, 1)},
-    "GPTQ": lambda name, weight: {name.replace("weight", "qweight"): weight.int()},
-    "int8": lambda name, weight: {name: weight.to(torch.int8)},
-}
-
-
-@pytest.mark.parametrize("kind", QUANTISED)
-@pytest.mark.parametrize("job", [porting.port, porting.merge])
-def test_a_quantised_source_is_refused_by_name(tmp_path, out, kind, job):
-    tiny().save_pretrained(tmp_path / "source")
-    held, name = load_file(tmp_path / "source/model.safetensors"), "model.layers.0.mlp.up_proj.weight"
-    changed = QUANTISED[kind](name, held.pop(name))
-    save_file(held | changed, tmp_path / "source/model.safetensors")
-    with pytest.raises(porting.BadInput, match=f"quantised.*{kind}"):
-        job(tmp_path / "source", out, dtype="bf16")

@@ -18,8 +18,10 @@ from support import (
     edit_torch,
     load,
     megatron_shard,
+    one_tensor_for_each_expert,
     plan_of,
     read_json,
+    rewrite_gguf,
     same_weights,
     weights,
     write_codegeex_mindspore,
@@ -121,7 +123,12 @@ def write_ministral(original, folder):
     edit_json(folder / "source/params.json", sliding_window=[None, 4])
 
 
+def write_early_mixtral(original, folder):
+    rewrite_gguf(original.source, folder / "source", tensors=one_tensor_for_each_expert)
+
+
 SOURCES = {
+    "gguf": lambda scratch: [*bundled("quant-gguf"), rearranged("quant-gguf-mixtral-spm", scratch, write_early_mixtral)],
     "meta": lambda scratch: [*bundled("meta"), rearranged("meta-mistral", scratch, write_ministral)],
     "megatron": lambda scratch: [
         *bundled("megatron", "quiet-megatron"),

@@ -16,10 +16,10 @@ USUAL_LENGTH = 8192
 def from_divisors(facts: Facts) -> dict[str, Any] | None:
     """Llama 3's scaling is kept only as a divisor for each frequency. Settings count if they give those again."""
     divisors = torch.tensor(facts.settings["rope_freqs"], dtype=torch.float32, device="cpu")
-    plain, factor = plain_frequencies(facts["head_dim"], facts["rope_theta"]), divisors.max().item()
-    if divisors.shape == plain.shape and divisors.min() >= 1:
-        if factor == 1:
-            return None
+    plain, factor = plain_frequencies(facts["head_dim"], facts["rope_theta"]), round(divisors.max().item(), 4)
+    if torch.allclose(divisors, torch.ones(())):
+        return None
+    if divisors.shape == plain.shape and factor > 1 and divisors.min() > 0:
         kept = (1 / divisors.double() - 1 / factor) / (1 - 1 / factor)
         lengths = 2 * math.pi / plain * (1 + 3 * kept)  # exact for a pair between the bands, and a bound for the others
         for length in (USUAL_LENGTH, *lengths.round().long().tolist()):

@@ -3,11 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
-from porting.tensors import LazyTensor, Shape, converted, same_bits, same_but_for_rounding
+from porting.plan import Plan
+from porting.tensors import (
+    LazyTensor,
+    MeanRow,
+    Normalised,
+    Shape,
+    Sum,
+    converted,
+    same_bits,
+    same_but_for_rounding,
+    walk,
+)
 
 PRODUCT_NOISE = 1e-6
 """A product may differ in its last bit with the shape of the block, and then round the other way."""
@@ -73,3 +84,22 @@ def same_after_any_rounding(theirs: torch.Tensor, ours: torch.Tensor) -> bool:
         return True
     narrow, wide = sorted((theirs, ours), key=lambda block: block.itemsize)
     return is_rounding(wide, narrow)
+
+
+def with_rounded_codes(plan: Plan) -> Plan:
+    """Both sides of a check share the dequantiser, so they may share its rounding too, which saves a pass.
+
+    That holds where a weight is only moved on its way to the output.
+    """
+    checkpoint = plan.checkpoint
+    if not checkpoint.raw.dequantised or checkpoint.changes or plan.bases or len(checkpoint.raw.ranks) > 1:
+        return plan
+    steps = walk((planned.exact for planned in plan.tensors.values()), seen=set(checkpoint.tensors.values()))
+    if any(isinstance(step, Sum | Normalised | MeanRow) for step in steps):
+        return plan
+    tensors, sources = dict(plan.tensors), dict(checkpoint.tensors)
+    for name, planned in plan.tensors.items():
+        if not checkpoint.raw.dequantised.keys().isdisjoint(planned.sources):
+            tensors[name] = replace(planned, exact=planned.stored)
+            sources |= {source: checkpoint.tensors[source].cast(planned.dtype) for source in planned.sources}
+    return replace(plan, tensors=tensors, checkpoint=replace(checkpoint, tensors=sources))

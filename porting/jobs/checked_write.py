@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from porting.checks.evaluator import Evaluator
 from porting.checks.folder import FolderCheck
 from porting.checks.machine import side_by_side
+from porting.checks.rounding import with_rounded_codes
 from porting.findings import Check
 from porting.jobs.common import SCANNED, ShardWriter
 from porting.jobs.source_check import SourceCheck
@@ -43,7 +44,8 @@ def write_and_check(
     inputs, is_first = planner.inputs, processes.rank == 0
     tensors = {name: planned.stored for name, planned in plan.tensors.items()}
     writer = ShardWriter(tensors, staging, inputs, processes)
-    folder_check = FolderCheck(planner, plan, evaluator) if evaluator else None
+    checked_plan = plan if inputs.options.reference else with_rounded_codes(plan)  # a reference may have exact values
+    folder_check = FolderCheck(planner, checked_plan, evaluator) if evaluator else None
     trail, pace, tasks = Trail(), None, []
     steps = Steps.of(plan)
     # Several processes write whole shards each, and afterwards share the blocks of every pass.

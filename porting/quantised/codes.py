@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cached_property
 
-import numpy as np
 import torch
 
 from porting.errors import ShapeError
@@ -13,8 +12,6 @@ from porting.tensors import LazyTensor, Shape, converted, dtype_name, new_block
 from porting.tensors.lazy import replaced
 
 WORD_BITS = 32
-CODES_AT_ONCE = 1 << 16
-"""numpy widens each index to eight bytes, which should stay in the processor's cache."""
 
 
 def _covering(first: int, length: int, per_unit: int) -> tuple[int, int]:
@@ -30,6 +27,8 @@ class Bytes(LazyTensor):
 
     @classmethod
     def of(cls, tensor: LazyTensor) -> LazyTensor:
+        if tensor.dtype == torch.uint8:
+            return tensor.reshape((1, tensor.numel))
         return cls((1, tensor.nbytes), torch.uint8, tensor.reshape([tensor.numel]))
 
     def fill(self, start: Shape, out: torch.Tensor) -> None:
@@ -80,23 +79,21 @@ class LookedUp(LazyTensor):
         return cls((codes.shape[0], codes.shape[1] * per_byte), torch.float32, codes, table, high_first)
 
     @cached_property
-    def _by_byte(self) -> np.ndarray:
+    def _by_byte(self) -> torch.Tensor:
         """Each byte's values as one item, so that one look-up serves both codes."""
-        values = self.table.read().float().numpy()
+        values = self.table.read().float()
         if len(values) == 256:
             return values
-        high, low = np.repeat(values, 16), np.tile(values, 16)
-        return np.stack([high, low] if self.high_first else [low, high], 1).view(np.uint64).ravel()
+        high, low = values.repeat_interleave(16), values.repeat(16)
+        return torch.stack([high, low] if self.high_first else [low, high], 1).view(torch.int64).flatten()
 
     def fill(self, start: Shape, out: torch.Tensor) -> None:
         (height, width), per_byte = out.shape, self.shape[1] // self.codes.shape[1]
         first, count = _covering(start[1], width, per_byte)
-        codes = self.codes.read((start[0], first), (height, count)).numpy().ravel()
-        fits = out.is_contiguous() and count * per_byte == width
+        codes = converted(self.codes.read((start[0], first), (height, count)), torch.int32)
+        fits = out.is_contiguous() and count * per_byte == width and out.storage_offset() % per_byte == 0
         values = out if fits else new_block((height, count * per_byte), torch.float32)
-        items = values.numpy().ravel().view(self._by_byte.dtype)
-        for at in range(0, len(codes), CODES_AT_ONCE):
-            self._by_byte.take(codes[at : at + CODES_AT_ONCE], out=items[at : at + CODES_AT_ONCE], mode="wrap")
+        torch.index_select(self._by_byte, 0, codes.view(-1), out=values.view(-1).view(self._by_byte.dtype))
         if not fits:
             out.copy_(values.narrow(1, start[1] % per_byte, width))
 

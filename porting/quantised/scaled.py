@@ -53,34 +53,37 @@ class Scaled(LazyTensor):
             codes.shape, torch.float32, codes, _on_grid(scales, grid, tile, "scales"), tuple(tile), zeros, row_groups
         )
 
-    def _groups(self, first: int, count: int) -> torch.Tensor:
-        if self.row_groups is None:
-            return torch.arange(first, first + count, device="cpu") // self.tile[0]
-        groups = self.row_groups.read((first,), (count,)).long()
-        if not 0 <= groups.min() <= groups.max() < self.scales.shape[0]:
-            raise Damaged("A g_idx names a group that has no scale. The file is damaged: copy or download it again.")
-        return groups
+    def _groups(self, first: int, count: int) -> tuple[int, int, torch.Tensor | None]:
+        """The first row of the scales that these rows need, how many they need, and each one's place among those."""
+        if self.row_groups is not None:
+            groups = self.row_groups.read((first,), (count,)).long()
+            if not 0 <= groups.min() <= groups.max() < self.scales.shape[0]:
+                raise Damaged("A g_idx names a group that has no scale. Copy or download the checkpoint again.")
+            return 0, self.scales.shape[0], groups
+        top, bottom = first // self.tile[0], (first + count - 1) // self.tile[0]
+        if top == bottom or self.tile[0] == 1:
+            return top, bottom - top + 1, None
+        return top, bottom - top + 1, torch.arange(first, first + count, device="cpu") // self.tile[0] - top
 
     def fill(self, start: Shape, out: torch.Tensor) -> None:
         if not out.is_contiguous():
             out.copy_(self.read(start, tuple(out.shape)))
             return
         self.codes.fill(start, out)
-        groups = self._groups(start[0], len(out))
-        top, bottom = int(groups.min()), int(groups.max())
+        top, height, places = self._groups(start[0], len(out))
         for first, stop, tiles in _runs(start[1], start[1] + out.shape[1], self.tile[1]):
             values = out.narrow(1, first - start[1], stop - first).unflatten(1, (tiles, -1))
-            window = (top, first // self.tile[1]), (bottom - top + 1, tiles)
+            window = (top, first // self.tile[1]), (height, tiles)
             if self.zeros is not None:
-                values -= _for_each_row(self.zeros.read(*window), groups - top)
-            values *= _for_each_row(self.scales.read(*window), groups - top)
+                values -= _for_each_row(self.zeros.read(*window), places)
+            values *= _for_each_row(self.scales.read(*window), places)
 
 
-def _for_each_row(factors: torch.Tensor, groups: torch.Tensor) -> torch.Tensor:
-    if len(factors) == 1:
-        return factors.float()[:, :, None]
-    spread = new_block((len(groups), factors.shape[1]), torch.float32)
-    return torch.index_select(factors.float(), 0, groups, out=spread)[:, :, None]
+def _for_each_row(factors: torch.Tensor, places: torch.Tensor | None) -> torch.Tensor:
+    factors = factors.float()
+    if places is not None:
+        factors = torch.index_select(factors, 0, places, out=new_block((len(places), factors.shape[1]), torch.float32))
+    return factors.unsqueeze(2)
 
 
 def _on_grid(factors: LazyTensor, grid: Shape, tile: Sequence[int], what: str) -> LazyTensor:

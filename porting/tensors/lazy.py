@@ -260,6 +260,9 @@ def overflow(dtype: torch.dtype) -> CheckFailed:
 class Cast(LazyTensor):
     base: LazyTensor
 
+    def select(self, index: int, axis: int = 0) -> LazyTensor:
+        return self.base.select(index, axis).cast(self.dtype)
+
     def fill(self, start: Shape, out: torch.Tensor) -> None:
         values = self.base.read(start, tuple(out.shape))
         out.copy_(values)

@@ -41,5 +41,7 @@ for name in ours:
     mine, other = ours[name](), theirs[name]()
     if job == "lora":  # peft's product may differ in its last bit, and then round the other way
         torch.testing.assert_close(mine, other, rtol=2**-7, atol=1e-4)
+    elif job == "nf4":  # the peer rounds the base before it adds
+        torch.testing.assert_close(mine, other, rtol=2**-7, atol=2**-8 * 0.06)
     else:
         assert mine.dtype == other.dtype and torch.equal(mine, other), name

@@ -1,13 +1,17 @@
-"""The sizes and the random values of the inputs, and writing them as a distributed checkpoint."""
+"""The sizes and the random values of the inputs, and the ways in which several of them are written."""
 
+import json
 import math
 import zlib
+from pathlib import Path
 
 import torch
 import torch.distributed.checkpoint as dcp
 import transformers
+from safetensors.torch import save_file
 from torch.distributed.checkpoint import metadata, planner
 
+TOKENIZER = Path(__file__).resolve().parents[2] / "tests/cases/meta-llama2-mp2/source/tokenizer.model"
 POOL = torch.randn(1 << 27, generator=torch.Generator().manual_seed(0)).mul_(0.02)
 
 
@@ -34,6 +38,30 @@ def values(name, shape, dtype=torch.bfloat16):
         return POOL.to(dtype).repeat(count // len(POOL) + 1)[:count].view(shape)
     start = zlib.crc32(name.encode()) % (len(POOL) - count)
     return (POOL[start : start + count].view(shape) + ("norm" in name or ".ln_" in name)).to(dtype)
+
+
+def write_in_shards(folder, shapes, tensors_for, count=4):
+    """`tensors_for` gives what stands for one weight."""
+    homes = {}
+    for number in range(count):
+        names = [name for place, name in enumerate(shapes) if count * place // len(shapes) == number]
+        shard = {key: tensor for name in names for key, tensor in tensors_for(name, shapes[name]).items()}
+        home = f"model-{number + 1:05d}-of-{count:05d}.safetensors"
+        save_file(shard, folder / home, {"format": "pt"})
+        homes |= dict.fromkeys(shard, home)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": homes}))
+
+
+def write_adapter(folder, shapes):
+    adapter = {}
+    for name, shape in shapes.items():
+        for part, size in {"A": (16, shape[-1]), "B": (shape[0], 16)}.items() if "_proj" in name else ():
+            key = "base_model.model." + name.replace("weight", f"lora_{part}.weight")
+            adapter[key] = values(key, size, torch.float32)
+    folder.mkdir()
+    save_file(adapter, folder / "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "r": 16, "lora_alpha": 32, "target_modules": ".*_proj"}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
 
 
 class Chunked(dcp.DefaultSavePlanner):

@@ -11,12 +11,10 @@ import zlib
 from pathlib import Path
 
 import megatron_inputs
+import quantised_inputs
 import torch
 import transformers
-from drawing import cut, llama, shapes_of, values, write_distributed
-from safetensors.torch import save_file
-
-TOKENIZER = Path(__file__).resolve().parents[2] / "tests/cases/meta-llama2-mp2/source/tokenizer.model"
+from drawing import TOKENIZER, cut, llama, shapes_of, values, write_adapter, write_distributed, write_in_shards
 
 
 def record_crc(path, member):
@@ -113,12 +111,7 @@ def paddle(folder, billions):
 
 
 def write_shards(folder, shapes, dtype=torch.bfloat16, salt=""):
-    names = list(shapes)
-    homes = {name: f"model-{1 + 4 * n // len(names):05d}-of-00004.safetensors" for n, name in enumerate(names)}
-    for home in set(homes.values()):
-        shard = {name: values(name + salt, shapes[name], dtype) for name in names if homes[name] == home}
-        save_file(shard, folder / home, {"format": "pt"})
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": homes}))
+    write_in_shards(folder, shapes, lambda name, shape: {name: values(name + salt, shape, dtype)})
 
 
 def write_folder(folder, sizes, dtype, salt=""):
@@ -134,15 +127,7 @@ def delta(folder, billions):
 
 
 def lora(folder, billions):
-    adapter = {}
-    for name, shape in write_folder(folder / "base", llama(billions), torch.bfloat16).items():
-        for part, size in {"A": (16, shape[-1]), "B": (shape[0], 16)}.items() if "_proj" in name else ():
-            key = "base_model.model." + name.replace("weight", f"lora_{part}.weight")
-            adapter[key] = values(key, size, torch.float32)
-    (folder / "lora").mkdir()
-    save_file(adapter, folder / "lora/adapter_model.safetensors")
-    config = {"peft_type": "LORA", "r": 16, "lora_alpha": 32, "target_modules": ".*_proj"}
-    (folder / "lora/adapter_config.json").write_text(json.dumps(config))
+    write_adapter(folder / "lora", write_folder(folder / "base", llama(billions), torch.bfloat16))
 
 
 def fsdp(folder, billions, name="LlamaForCausalLM", sizes=None):
@@ -207,7 +192,7 @@ def main(kind, folder, size):
     if kind.startswith("zero"):
         zero(folder, size, stage=int(kind[-1]))
     else:
-        (vars(megatron_inputs) | globals())[kind](folder, size)
+        (vars(megatron_inputs) | vars(quantised_inputs) | globals())[kind](folder, size)
     if not any((folder / name).exists() for name in ("tokenizer.json", "qwen.tiktoken")):
         shutil.copy(TOKENIZER, folder / "base" if (folder / "base").exists() else folder)
 

@@ -13,7 +13,8 @@ ENVIRONMENTS = {
     ],
     "mindspore": [TORCH, "mindspore==2.7.2 numpy<2"],
     "paddle": ["paddlepaddle==3.3.1 numpy<2 setuptools"],
-    "transformers-5": [TORCH, "transformers==5.27.1 accelerate==1.16.0 peft==0.22.0"],
+    "transformers-5": [TORCH, "transformers==5.27.1 accelerate==1.16.0 peft==0.22.0 gguf==0.19.0 sentencepiece"],
+    "quantisers": [TORCH, "transformers==5.27.1 peft==0.22.0 bitsandbytes==0.51.0 compressed-tensors==0.21.0"],
 }
 
 
@@ -46,4 +47,7 @@ JOBS = {
     "fsdp": Job("FSDP, 8 ranks", "{i} {o}", "transformers-5", ACCELERATE, needed_for_each_byte=1),
     "moe": Job("MoE from FSDP", "{i} {o}", "transformers-5", "{peers} moe {i} {o}"),
     "lora": Job("LoRA merge", "{i}/base {o} --lora {i}/lora", "transformers-5", "{peers} lora {i} {o}"),
+    "fp8": Job("FP8", "{i} {o}", "quantisers", "{peers} fp8 {i} {o}"),
+    "nf4": Job("NF4 with an adapter", "{i}/base {o} --lora {i}/lora", "quantisers", "{peers} nf4 {i} {o}"),
+    "q4_k_m": Job("GGUF Q4_K_M", "{i} {o} --dtype bf16", "transformers-5", "{peers} gguf {i} {o}"),
 }

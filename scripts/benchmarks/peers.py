@@ -162,5 +162,27 @@ def lora(source, output):
     peft.PeftModel.from_pretrained(base, source / "lora").merge_and_unload().save_pretrained(output)
 
 
+def fp8(source, output):
+    from compressed_tensors.entrypoints.convert import FP8BlockDequantizer, convert_checkpoint
+
+    convert_checkpoint(source, output, FP8BlockDequantizer(targets=["re:.*_proj$"]), device="cpu")
+
+
+def nf4(source, output):
+    import peft
+    import transformers
+
+    base = transformers.AutoModelForCausalLM.from_pretrained(source / "base", device_map="cpu").dequantize()
+    peft.PeftModel.from_pretrained(base, source / "lora").merge_and_unload().save_pretrained(output)
+
+
+def gguf(source, output):
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(source, gguf_file="model.gguf", dtype="bfloat16")
+    model.hf_quantizer = None  # it refuses to save, although the weights are plain by now
+    model.save_pretrained(output)
+
+
 if __name__ == "__main__":
     globals()[sys.argv[1]](*map(Path, sys.argv[2:]))
