@@ -8,7 +8,7 @@ from functools import reduce
 
 from porting.errors import ShapeError, some
 from porting.rules.facts import Facts, evaluated
-from porting.tensors import Agreed, LazyTensor, Sum, join
+from porting.tensors import Agreed, LazyTensor, Shape, Sum, join
 
 Pieces = Sequence[tuple[str, LazyTensor]]
 
@@ -26,6 +26,12 @@ class Cut:
     """An expert may lie on fewer ranks than there are."""
     summed: bool = False
     """Each rank holds an addend. The sum is float32."""
+
+    def axis_in(self, shape: Shape) -> int | None:
+        """The axis that is cut in a tensor of this shape."""
+        if self.axis is None or (self.whole_bias and len(shape) == 1):
+            return None
+        return self.axis % len(shape)
 
     def joined(self, pieces: Pieces, facts: Facts) -> LazyTensor:
         first = pieces[0][1]

@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
+from typing import ClassVar
 
 import torch
 
@@ -50,6 +51,8 @@ def run_of(shape: Shape, start: Shape, size: Shape) -> tuple[int, int] | None:
 class LazyTensor(ABC):
     shape: Shape
     dtype: torch.dtype
+    is_its_operand: ClassVar[bool] = False
+    """It only stands for one other tensor, which it finds when it is first read."""
 
     @abstractmethod
     def fill(self, start: Shape, out: torch.Tensor) -> None:
