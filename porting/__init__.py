@@ -1,6 +1,6 @@
 """Turn checkpoints that transformers cannot load into checked transformers models."""
 
-from porting.api import inspect, load, merge, port, push, state_dict, verify
+from porting.api import diff, export, inspect, load, merge, port, push, state_dict, verify
 from porting.errors import BadInput, CheckFailed, EnvironmentFailure, PortError
 from porting.findings import Check
 from porting.report import Report
@@ -14,6 +14,8 @@ __all__ = [
     "PortError",
     "Report",
     "__version__",
+    "diff",
+    "export",
     "inspect",
     "load",
     "merge",

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any, Unpack
 from porting.errors import EnvironmentFailure, PortError, cause_of, did_you_mean
 from porting.options import (
     CheckOptions,
+    DiffOptions,
+    ExportOptions,
     LoadOptions,
     MergeOptions,
     Options,
@@ -71,6 +73,22 @@ def merge(source: PathLike, output: PathLike, **options: Unpack[MergeOptions]) -
 
     with _call(options, MergeOptions) as parsed:
         return merge(source, output, parsed)
+
+
+def export(source: PathLike, output: PathLike, **options: Unpack[ExportOptions]) -> Report:
+    """Write `source` as a framework's own files: those of the checkpoint `like`, or those of the format `to`."""
+    from porting.jobs.export import export
+
+    with _call(options, ExportOptions) as parsed:
+        return export(source, output, parsed)
+
+
+def diff(first: PathLike, second: PathLike, output: PathLike | None = None, **options: Unpack[DiffOptions]) -> Report:
+    """Compare two checkpoints; see the report's `differences`. `output` gets the delta from `first` to `second`."""
+    from porting.jobs.diff import diff
+
+    with _call(options, DiffOptions) as parsed:
+        return diff(first, second, output, parsed)
 
 
 def push(model: PathLike, repo: str, **options: Unpack[PushOptions]) -> Report:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -49,6 +50,26 @@ class InputFile:
     reason: str = ""
 
 
+@dataclass(frozen=True)
+class Difference:
+    """Of one tensor between two checkpoints. Where a vocabulary grew, the measures are of the rows that both have."""
+
+    status: Literal["equal", "changed", "grown", "other shape", "only in first", "only in second"]
+    values: int
+    changed_values: int = 0
+    largest: float = 0
+    relative: float = 0
+    """The norm of the difference, over that of the first tensor."""
+    inexact_values: int = 0
+    """That the written delta does not bring back."""
+
+
+def layer_and_kind(name: str) -> tuple[int | None, str]:
+    """The first number in a tensor's name, and what follows it."""
+    found = re.fullmatch(r".*?\.(\d{1,9})\.(.+)", name)
+    return (int(found[1]), re.sub(r"\.\d+\.", ".*.", found[2])) if found else (None, name)
+
+
 @dataclass
 class Check:
     name: str
@@ -85,6 +106,7 @@ class Findings:
     ignored_settings: dict[str, str] = field(default_factory=dict)
     digests: dict[str, str] = field(default_factory=dict)
     """Of each file of the folder that was checked, which is all but the card and this report."""
+    differences: dict[str, Difference] = field(default_factory=dict)
     # These describe one run on one machine, and are not stored.
     output: str | None = None
     pushed_to: str | None = None

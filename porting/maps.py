@@ -11,10 +11,10 @@ from typing import Any, TypeVar
 
 from porting.errors import BadInput, MapError, cause_of, did_you_mean
 from porting.options import PathLike
-from porting.rules import Dialect, OldSpelling, TextSplitting, TokenizerClass, TokenizerFamily
+from porting.rules import Dialect, OldSpelling, Target, TextSplitting, TokenizerClass, TokenizerFamily, Twins
 
 ENTRY_POINT_GROUP = "port_model.maps"
-KINDS = (Dialect, TokenizerFamily, TokenizerClass, TextSplitting, OldSpelling)
+KINDS = (Dialect, TokenizerFamily, TokenizerClass, TextSplitting, OldSpelling, Target, Twins)
 Kind = TypeVar("Kind")
 
 

@@ -88,6 +88,28 @@ class MergeOptions(ReadOptions, WriteOptions, total=False):
     exclude_frozen_parameters: bool
 
 
+class ExportOptions(CheckOptions, total=False):
+    like: PathLike | None
+    to: str | None
+    tensor_parallel: int | None
+    pipeline_parallel: int | None
+    expert_parallel: int | None
+    overwrite: bool
+    verify: bool
+
+
+class DiffOptions(Watched, total=False):
+    config: PathLike | None
+    set: Mapping[str, Any]
+    ignore_setting: Sequence[str]
+    trust_remote_code: bool
+    dtype: Any
+    workers: int | None
+    plot: PathLike | None
+    max_shard_size: int | str
+    overwrite: bool
+
+
 @dataclass
 class Options:
     revision: str | None = None
@@ -122,6 +144,11 @@ class Options:
     push_to_hub: str | None = None
     prefix: str = ""
     exclude_frozen_parameters: bool = False
+    like: PathLike | None = None
+    to: str | None = None
+    tensor_parallel: int | None = None
+    pipeline_parallel: int | None = None
+    expert_parallel: int | None = None
 
     def __post_init__(self) -> None:
         if self.dtype is not None:
@@ -135,8 +162,9 @@ class Options:
         self.lora = _listed(self.lora or ())
         self.tag = None if self.tag is None else str(self.tag)
         self.shard_bytes = _bytes(self.max_shard_size)
-        if self.workers is not None and self.workers < 1:
-            raise BadInput("--workers must be 1 or more.")
+        for name in ("workers", "tensor_parallel", "pipeline_parallel", "expert_parallel"):
+            if getattr(self, name) is not None and getattr(self, name) < 1:
+                raise BadInput(f"--{name.replace('_', '-')} must be 1 or more.")
         if not self.verify and (self.reference or self.dataset or self.plot):
             raise BadInput(
                 "--no-verify skips the checks that --reference, --dataset and --plot are for. Drop one side."

@@ -7,12 +7,12 @@ from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 
 from porting.errors import BadInput, reading
-from porting.findings import FORMAT_VERSION, Check, Findings, Input, InputFile, TensorEntry, Value
+from porting.findings import FORMAT_VERSION, Check, Difference, Findings, Input, InputFile, TensorEntry, Value
 from porting.publishable import is_private, publishable, redacted, redacted_secrets
 
 FILE_NAME = "port_report.json"
 OF_ONE_RUN = ("output", "pushed_to", "resumed_shards")
-ONLY_IF_FILLED = ("files", "ignored_settings", "digests")
+ONLY_IF_FILLED = ("files", "ignored_settings", "digests", "differences")
 
 
 @dataclass
@@ -59,4 +59,5 @@ class Report(Findings):
             report.checks = [Check(**entry) for entry in values["checks"]]
             report.config = {key: Value(**entry) for key, entry in values["config"].items()}
             report.tensors = {key: TensorEntry(**entry) for key, entry in values["tensors"].items()}
+            report.differences = {key: Difference(**entry) for key, entry in values.get("differences", {}).items()}
             return report

@@ -13,9 +13,9 @@ from support import CASES, ROOT, Case, plan_of
 
 # Each may import those before it.
 ORDER = """
-    version limits findings errors rope publishable options unknown_settings report storage model_files tensors integrity containers pace processes forward
+    version limits discovery findings errors rope publishable options unknown_settings report storage model_files tensors integrity containers pace processes forward
     reference rules maps sources quantised checkpoint
-    overlays files modeling tokenizer hub inputs plan writer checks jobs api cli
+    overlays files modeling tokenizer hub inputs plan writer exporting checks jobs api cli
 """.split()  # noqa: SIM905
 NEVER = {
     "writer": {"plan", "modeling", "checkpoint", "sources"},
@@ -58,7 +58,7 @@ def test_maps_speak_only_the_rules_vocabulary():
 
 
 def test_only_the_command_line_prints():
-    printing = [path for part in ORDER[:-1] for path in files_of(part) if "print(" in path.read_text()]
+    printing = [path for part in ORDER[:-1] for path in files_of(part) if re.search(r"\bprint\(", path.read_text())]
     assert printing == []
 
 

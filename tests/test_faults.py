@@ -82,7 +82,7 @@ def test_a_wrong_lora_merge_is_caught(monkeypatch, out):
 
 @pytest.mark.parametrize("dtype", [None, "bfloat16"])
 def test_a_fault_of_the_writer_is_caught_under_any_rounding(monkeypatch, out, dtype):
-    from porting.writer.shards import BlockReader
+    from porting.writer.filling import BlockReader
 
     read = BlockReader.__call__
 

@@ -264,9 +264,9 @@ def test_a_nan_code_fails(fp8_model, out):
 
 @pytest.mark.parametrize("name", ["quant-fp8-deepseek-v3", "quant-gguf-qwen3-moe-q8"])
 def test_a_rounded_output_is_checked_and_meets_an_exact_reference(monkeypatch, tmp_path, out, name):
-    from porting.writer import shards
+    from porting.writer import filling
 
-    case, fill = Case(CASES / name), shards.fill_checked
+    case, fill = Case(CASES / name), filling.fill_checked
     assert porting.port(case.source, tmp_path / "right", reference=case.reference).check("reference").status == "passed"
 
     def miswrite(name, tensor, start, block, scan):
@@ -274,6 +274,6 @@ def test_a_rounded_output_is_checked_and_meets_an_exact_reference(monkeypatch, t
         if name.endswith("experts.1.up_proj.weight"):
             block.mul_(1.1)
 
-    monkeypatch.setattr(shards, "fill_checked", miswrite)
+    monkeypatch.setattr(filling, "fill_checked", miswrite)
     with pytest.raises(porting.CheckFailed, match="logits"):
         porting.port(case.source, out)

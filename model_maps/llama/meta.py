@@ -201,12 +201,15 @@ DENSE_RULES = [
     Rule("output", to.HEAD, ROWS),
     Drop(("rope.freqs", LAYER_FREQUENCIES), "computed from the config", buffer=True),
 ]
+EXPERT_RULES = [
+    Rule(LAYER + "feed_forward.gate", to.MIXTRAL_ROUTER),
+    Rule(LAYER + "feed_forward.experts.{e}.{matrix}", to.MIXTRAL_EXPERT + "{matrix}"),
+]
 META = Dialect(
     "meta",
     Rule("tok_embeddings", to.EMBEDDING, COLUMNS, when=cut_by_width),
     DENSE_RULES,
-    Rule(LAYER + "feed_forward.gate", to.MIXTRAL_ROUTER),
-    Rule(LAYER + "feed_forward.experts.{e}.{matrix}", to.MIXTRAL_EXPERT + "{matrix}"),
+    EXPERT_RULES,
     about="Llama 1 to 3.3, Mistral, Ministral and Mixtral under Meta's names",
     architecture=Derived(architecture),
     reference=forward,

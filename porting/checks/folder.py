@@ -31,6 +31,7 @@ from porting.storage.pages import fetch_pages
 from porting.tensors import LazyTensor, Stored
 
 NOT_THE_MODELS_FAULT = (PortError, OSError, MemoryError)
+Step = Callable[[], Check | list[Check] | None]
 
 
 class FolderCheck:
@@ -146,8 +147,7 @@ def _load(path: Path, plan: Plan, found: Plan | None) -> tuple[Any, Check]:
 
 
 def _run_all(passes: Passes) -> list[Check]:
-    """A pass that raises would raise in every later check too, so those are left out."""
-    steps: dict[str, Callable[[], Check | list[Check] | None]] = {
+    steps: dict[str, Step] = {
         "logits": passes.logits,
         "base logits": passes.base_logits,
         "deviation": lambda: check_trifle(passes.subject) if passes.source else None,
@@ -156,6 +156,11 @@ def _run_all(passes: Passes) -> list[Check]:
         "coverage": passes.coverage,
         "text": passes.text,
     }
+    return run_steps(steps)
+
+
+def run_steps(steps: Mapping[str, Step]) -> list[Check]:
+    """A pass that raises would raise in every later check too, so those are left out."""
     checks: list[Check] = []
     for name, step in steps.items():
         try:

@@ -14,12 +14,11 @@ from porting.checks.probe import Probe
 from porting.checks.references import OtherModel, RecordedLogits
 from porting.checks.rounding import is_rounding, same_after_any_rounding, without_rounding
 from porting.checks.runs import Run, SourceSide, exact_weights, model_run
-from porting.checks.same_config import config_value, same_computation
+from porting.checks.same_config import compare_expectations, same_computation
 from porting.checks.text import FLUENT_PARAMETERS, FLUENT_PERPLEXITY, LOOSE_PERPLEXITY, WORSE_THAN_RECORDED, TextScore
 from porting.checks.values import Same, cut_to_fit, differing
 from porting.errors import some
 from porting.findings import Check
-from porting.forward import Trace
 from porting.modeling.meta_model import Loaded, MetaModel
 from porting.plan import Plan, Planner
 from porting.tensors import LazyTensor, dtype_name, walk
@@ -160,7 +159,7 @@ class Passes:
             return self._equal_copy(source, probe)
         if source and probe:
             verdict = _against_source("logits", self.in_float32, self.subject, source, probe)
-            self._compare_expectations(verdict, source.run(probe.batch))
+            compare_expectations(verdict, source.run(probe.batch), self.model)
             if self.is_plain_copy:
                 verdict.fail(f"{some(self.differing_from_source(), 3)} differs from the source's")
             return self._complete(verdict, self.source_values, is_rounding, "the source's")
@@ -182,12 +181,6 @@ class Passes:
             return Check("logits", "failed", f"the model gives NaN, although {equal}")
         measures = measure(trace.logits[..., :1], trace.logits[..., :1])[0] | {"limit": 0.0}
         return Check("logits", "passed", f"identical: the model runs, and {equal}", measures, blind_to=source.blind_to)
-
-    def _compare_expectations(self, verdict: Verdict, trace: Trace) -> None:
-        for key, expected in trace.expected_config.items():
-            actual = config_value(self.model.module.config, key)
-            if actual != expected:
-                verdict.fail(f"{key} is {actual}, where the source has {expected}")
 
     def _checked_bases(self) -> Iterator[tuple[Subject, SourceSide, Probe]]:
         """An overlay in transformers' names may lie on the result of a map, or of another overlay."""

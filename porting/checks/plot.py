@@ -1,11 +1,12 @@
-"""The error by layer, as a picture."""
+"""An error or a difference by layer, as a picture."""
 
 import importlib.util
+from collections.abc import Mapping
 from pathlib import Path
 
 from porting.checks.diagnosis import LAYER_TOLERANCE
 from porting.errors import BadInput, EnvironmentFailure
-from porting.findings import Check
+from porting.findings import Check, Difference, layer_and_kind
 from porting.options import PathLike
 
 
@@ -37,3 +38,24 @@ def plot(checks: list[Check], path: PathLike) -> bool:
     axes.legend()
     figure.savefig(path)
     return True
+
+
+def plot_differences(differences: Mapping[str, Difference], path: PathLike) -> None:
+    """One line for each kind of tensor. Of a layer's experts, the one that changed most counts."""
+    from matplotlib.figure import Figure
+
+    lines: dict[str, dict[int, float]] = {}
+    for name, difference in differences.items():
+        layer, kind = layer_and_kind(name)
+        line = lines.setdefault(kind, {})
+        place = -1 if layer is None else layer
+        line[place] = max(difference.relative, line.get(place, 0))
+    figure = Figure(figsize=(10, 5), layout="constrained")
+    axes = figure.subplots()
+    for number, (kind, line) in enumerate(lines.items()):
+        label = kind.lstrip("_").replace("$", r"\$")  # a name is text, not a formula
+        axes.plot(list(line), list(line.values()), marker="os^"[number // 10 % 3], markersize=4, label=label)
+    axes.locator_params(axis="x", integer=True)
+    axes.set(xlabel="layer (-1: outside the layers)", ylabel="change, relative to the first", ylim=(0, None))
+    figure.legend(loc="outside right upper", fontsize=8)
+    figure.savefig(path)

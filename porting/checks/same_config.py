@@ -3,6 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
+from porting.checks.parity import Verdict
+from porting.forward import Trace
+from porting.modeling.meta_model import MetaModel
+
 IDLE_KEYS = ("dtype", "torch_dtype", "transformers_version", "_name_or_path", "architectures", "auto_map")
 SETTLED_BY_THE_PLAN = ("bos_token_id", "eos_token_id", "pad_token_id", "tie_word_embeddings")
 """The weights, which are compared under both names of a tie, say the rest."""
@@ -37,3 +41,10 @@ def config_value(config: Any, key: str) -> Any:
         inner = getattr(config, part, None)
         return inner.get(inner_key) if isinstance(inner, dict) else getattr(inner, inner_key, None)
     return getattr(config, key, getattr(config.get_text_config(), key, None))
+
+
+def compare_expectations(verdict: Verdict, trace: Trace, model: MetaModel) -> None:
+    for key, expected in trace.expected_config.items():
+        actual = config_value(model.module.config, key)
+        if actual != expected:
+            verdict.fail(f"{key} is {actual}, where the source has {expected}")

@@ -11,12 +11,21 @@ from typing import Annotated, Any
 import typer
 
 import porting
-from porting.cli import show
+from porting.cli import differences, show
 from porting.cli.flags import parse_settings, taking
 from porting.cli.muting import muted_libraries
 from porting.cli.progress import plain_progress, progress_bar
 from porting.errors import BadInput, PortError, cause_of, did_you_mean, place_of
-from porting.options import CheckOptions, MergeOptions, PlanOptions, PortOptions, Progress, PushOptions
+from porting.options import (
+    CheckOptions,
+    DiffOptions,
+    ExportOptions,
+    MergeOptions,
+    PlanOptions,
+    PortOptions,
+    Progress,
+    PushOptions,
+)
 from porting.report import Report
 
 ABOUT = """Turn a checkpoint that transformers cannot load into a checked transformers model.
@@ -124,12 +133,35 @@ def verify(model: ModelArgument, **flags: Any) -> None:
 def merge(
     context: typer.Context,
     source: SourceArgument,
-    output: Annotated[str, typer.Argument(metavar="OUTPUT", help="A folder, or a .pt, .pth or .bin file.")],
+    output: Annotated[str, typer.Argument(metavar="OUTPUT", help="A folder, or a .pt, .pth, .bin or .pdparams file.")],
     **flags: Any,
 ) -> None:
     """Join ranks, apply a delta and cast, under the source's own names."""
     del flags["safe_serialization"]
     _execute(porting.merge, flags | {"source": source, "output": output} | _launched(context), show.summary)
+
+
+@app.command()
+@taking(ExportOptions.__optional_keys__)
+def export(
+    source: SourceArgument,
+    output: Annotated[str, typer.Argument(metavar="OUTPUT", help="The folder to write.")],
+    **flags: Any,
+) -> None:
+    """Write a training framework's own files, and check them."""
+    _execute(porting.export, flags | {"source": source, "output": output}, show.summary)
+
+
+@app.command()
+@taking(DiffOptions.__optional_keys__)
+def diff(
+    first: Annotated[str, typer.Argument(metavar="FIRST", help="A checkpoint of any format, such as a base.")],
+    second: Annotated[str, typer.Argument(metavar="SECOND", help="Another, such as a tuned model.")],
+    output: Annotated[str | None, typer.Argument(metavar="OUTPUT", help="A folder for the delta.")] = None,
+    **flags: Any,
+) -> None:
+    """Show what differs between two checkpoints, and write the delta if asked."""
+    _execute(porting.diff, flags | {"first": first, "second": second, "output": output}, differences.table)
 
 
 @app.command()
@@ -159,7 +191,7 @@ def formats(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 def run(arguments: list[str], launched: bool = False) -> int:
-    commands = ("convert", "inspect", "verify", "merge", "push", "formats")
+    commands = ("convert", "inspect", "verify", "merge", "export", "diff", "push", "formats")
     arguments = arguments or ["--help"]
     if arguments == ["--version"]:
         print(f"port-model {porting.__version__}")

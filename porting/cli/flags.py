@@ -22,12 +22,21 @@ def _texts(metavar: str, about: str, name: str) -> tuple[Any, Any]:
     return Annotated[list[str] | None, typer.Option(name, metavar=metavar, help=about, show_default=False)], None
 
 
+def _count(about: str, name: str) -> tuple[Any, Any]:
+    return Annotated[int | None, typer.Option(name, metavar="N", help=about, show_default=False)], None
+
+
 def _switch(about: str, *names: str) -> tuple[Any, Any]:
     return Annotated[bool | None, typer.Option(*names, help=about, show_default=False)], None
 
 
 FLAGS = {
     "source": _text("SOURCE", "The checkpoint that the model should equal.", "--source"),
+    "like": _text("CHECKPOINT", "Write its files, names, dtypes, ranks and settings.", "--like"),
+    "to": _text("FORMAT", "meta, megatron, megatron-dist, mindspore or paddle.", "--to"),
+    "tensor_parallel": _count("With --to: tensor ranks. Default: 1.", "--tensor-parallel"),
+    "pipeline_parallel": _count("With --to: pipeline stages. Default: 1.", "--pipeline-parallel"),
+    "expert_parallel": _count("With --to: expert ranks. Default: 1.", "--expert-parallel"),
     "config": _text("PATH_OR_REPO", "The model's config, if none lies with the source.", "--config"),
     "tokenizer": _text("PATH_OR_REPO", "The model's tokenizer, if none lies with the source.", "--tokenizer"),
     "vision_tower": _text("PATH_OR_REPO", "LLaVA's CLIP model.", "--vision-tower"),
@@ -60,7 +69,7 @@ FLAGS = {
     "plot": _text("FILE", "Draw the error by layer.", "--plot"),
     "verify": _switch("Skip the forward passes, the NaN scan and the checksums.", " /--no-verify"),
     "device": _text("DEVICE", "For the forward passes. Default: cpu.", "--device"),
-    "workers": (Annotated[int | None, typer.Option("--workers", metavar="N", help="Threads. Default: up to 4.")], None),
+    "workers": _count("Threads. Default: up to 4.", "--workers"),
     "push_to_hub": _text("REPO", "Push the checked model. OUTPUT may then be left out.", "--push-to-hub"),
     "private": _switch("A new repo is private unless --public.", "--private/--public"),
     "branch": _text("NAME", "Push to this branch.", "--branch"),

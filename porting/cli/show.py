@@ -60,9 +60,12 @@ def labelled(label: str, rows: Iterable[str]) -> Iterator[Line]:
         label = ""
 
 
-def _found(report: Report) -> Iterator[Line]:
+def found(report: Report) -> Iterator[Line]:
     for entry in report.inputs:
         if not entry.format:
+            continue
+        if entry.role == "export":
+            yield "Export", entry.format
             continue
         text = f"{entry.format} in {entry.name}"
         if entry.role not in ("source", "model"):
@@ -96,7 +99,7 @@ def _files(report: Report) -> Iterator[Line]:
         yield from _folded(label, rows)
 
 
-def _written(report: Report) -> Line:
+def written(report: Report) -> Line:
     text = str(report.output)
     if report.resumed_shards:
         text += f" ({report.resumed_shards} shards were already done)"
@@ -114,7 +117,7 @@ def _verdict(report: Report) -> Line:
 
 
 def summary(report: Report, loads_from: str | None = None) -> Iterator[Line]:
-    yield from _found(report)
+    yield from found(report)
     yield from _checks(report)
     if assumed := [f"{key}={value.value}" for key, value in report.config.items() if value.origin == "assumed"]:
         yield "Assumed", f"{', '.join(assumed)} (change with --set)"
@@ -123,7 +126,7 @@ def summary(report: Report, loads_from: str | None = None) -> Iterator[Line]:
         yield "Left", f"{some(left, 4)} (`port-model inspect` gives the reasons)"
     yield from (("Note", note) for note in report.notes)
     if report.output:
-        yield _written(report)
+        yield written(report)
     yield from _whereabouts(report, loads_from)
     if report.architecture:
         yield _verdict(report)
@@ -162,7 +165,7 @@ def _tensor_row(name: str, entry: TensorEntry) -> str:
 
 
 def plan(report: Report) -> Iterator[Line]:
-    yield from _found(report)
+    yield from found(report)
     yield from labelled("Config", (_config_row(key, value) for key, value in report.config.items()))
     yield from _folded("Tensors", (_tensor_row(name, entry) for name, entry in report.tensors.items()))
     yield from _folded("Dropped", (f"{name} - {reason}" for name, reason in report.dropped.items()))
@@ -191,7 +194,7 @@ def chart(check: Check) -> Iterator[Line]:
 
 def failure(message: str, report: Report | None) -> Iterator[Line]:
     if report:
-        yield from _found(report)
+        yield from found(report)
         yield from _checks(report, failures_follow=True)
         if failed := next((check for check in report.checks if check.status == "failed" and check.layers), None):
             yield from chart(failed)

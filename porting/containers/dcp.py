@@ -21,6 +21,7 @@ class Chunk(LazyTensor):
     """A piece whose zip is opened only when its values are wanted."""
 
     file: File
+    is_its_operand = True
 
     @cached_property
     def _inside(self) -> LazyTensor:
@@ -60,7 +61,7 @@ class DistributedCheckpoint:
                 key: tuple(map(int, entry["size"])) for key, entry in self._entries.items() if "size" in entry
             }
 
-    def _extent(self, key: str, corner: Shape | None) -> File:
+    def extent(self, key: str, corner: Shape | None = None) -> File:
         place = self._places[key, corner]
         name = place["relative_path"]
         if place.get("transform_descriptors") or name.endswith(".safetensors"):
@@ -72,23 +73,27 @@ class DistributedCheckpoint:
             raise damaged(self.files[name], "the file is truncated: .metadata points past its end")
         return Part.of(self.files[name], start, stop - start)
 
+    def _dtype(self, key: str) -> torch.dtype:
+        properties = self._entries[key]["properties"]
+        return DTYPES[(properties.attributes.get("dtype") or properties.state[0]).name]
+
+    def pieces(self, key: str) -> Iterator[tuple[Shape, Chunk]]:
+        """Each with its corner."""
+        for chunk in self._entries[key]["chunks"]:
+            corner, size = (tuple(map(int, chunk.attributes[field])) for field in ("offsets", "sizes"))
+            if min(size, default=1) > 0:
+                yield corner, Chunk(size, self._dtype(key), self.extent(key, corner))
+
     def tensor(self, key: str) -> LazyTensor:
         with reading(f"{self._path} ({key})", "a whole tensor"):
-            entry = self._entries[key]
-            properties = entry["properties"]
-            dtype = DTYPES[(properties.attributes.get("dtype") or properties.state[0]).name]
             if 0 in self.shapes[key]:
-                return Constant(self.shapes[key], dtype)
-            pieces = []
-            for chunk in entry["chunks"]:
-                corner, size = (tuple(map(int, chunk.attributes[field])) for field in ("offsets", "sizes"))
-                if min(size, default=1) > 0:
-                    piece = Chunk(size, dtype, self._extent(key, corner))
-                    pieces.append((corner, piece))
-                    self.chunks.setdefault(str(piece.file), {})[key] = piece
+                return Constant(self.shapes[key], self._dtype(key))
+            pieces = list(self.pieces(key))
+            for _, piece in pieces:
+                self.chunks.setdefault(str(piece.file), {})[key] = piece
             return paste(self.shapes[key], pieces)
 
     def value(self, key: str) -> Any:
         """An entry that is not a tensor."""
         with reading(self._path, "a distributed checkpoint's metadata"):
-            return read_torch(self._extent(key, None))
+            return read_torch(self.extent(key))

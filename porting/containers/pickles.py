@@ -28,6 +28,9 @@ class Opaque:
     args: tuple[Any, ...]
     state: Any = None
     entries: dict[Any, Any] = field(default_factory=dict)
+    items: list[Any] = field(default_factory=list)
+    is_instance: bool = False
+    """Made by its class's `__new__`, and not by a call."""
 
     def __repr__(self) -> str:
         plain = [repr(arg) for arg in self.args[:3] if isinstance(arg, int | float | str)]
@@ -114,7 +117,7 @@ class Unpickler:
                 pending += value
             elif kind is Opaque and value not in objects:  # objects often refer to their parents
                 objects.add(value)
-                pending += (value.args, value.state, value.entries)
+                pending += (value.args, value.state, value.entries, value.items)
             elif kind is str or kind is bytes:
                 size += len(value)
             size += STEP_BYTES
@@ -159,7 +162,8 @@ class Unpickler:
             elif code in CONSTANTS:
                 push(CONSTANTS[code])
             elif code in (b"R", b"\x81", b"\x92"):  # REDUCE, NEWOBJ, NEWOBJ_EX
-                push(self.call(*last(3 if code == b"\x92" else 2)[:2]))
+                called, arguments = last(3 if code == b"\x92" else 2)[:2]
+                push(self.call(called, arguments, is_instance=code != b"R"))
             elif code == b"Q":
                 self._spend(OBJECT_BYTES)
                 push(self.persistent(pop()))
@@ -173,8 +177,7 @@ class Unpickler:
                 dict.update(target, zip(items[::2], items[1::2], strict=True))
             elif code in (b"a", b"e", b"\x90"):
                 items = last(1) if code == b"a" else marked()
-                if not isinstance(stack[-1], Opaque):
-                    list.extend(stack[-1], items)
+                list.extend(stack[-1].items if isinstance(stack[-1], Opaque) else stack[-1], items)
             elif code == b"b":  # BUILD
                 state = pop()
                 if isinstance(stack[-1], Opaque):
@@ -200,7 +203,7 @@ class Unpickler:
                 raise ValueError(f"unknown pickle instruction {code!r}" if code else "the file is truncated")
         raise self._over_allowance()
 
-    def call(self, function: Any, args: tuple[Any, ...]) -> Any:
+    def call(self, function: Any, args: tuple[Any, ...], is_instance: bool = False) -> Any:
         if not isinstance(args, tuple):
             raise ValueError("a call's arguments are not a tuple")
         name = function.name if isinstance(function, Global | Opaque) else ""
@@ -208,7 +211,7 @@ class Unpickler:
         self._spend(OBJECT_BYTES)
         if build is _ordered_dict and args:
             self._spend(STEP_BYTES * len(args[0]))
-        return build(*args) if build else Opaque(name, args)
+        return build(*args) if build else Opaque(name, args, is_instance=is_instance)
 
     def _number(self, layout: str) -> Any:
         data = self.stream.read(WIDTHS[layout])

@@ -33,13 +33,15 @@ DTYPES = {
 LABELS = {dtype: label for label, dtype in DTYPES.items()}
 
 
-def header_for(tensors: Mapping[str, LazyTensor]) -> bytes:
+def header_for(
+    tensors: Mapping[str, LazyTensor], written_by: str | None = "pt", labels: Mapping[torch.dtype, str] = LABELS
+) -> bytes:
     """Of a file that holds these tensors in this order."""
-    entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    entries: dict[str, Any] = {"__metadata__": {"format": written_by}} if written_by else {}
     end = 0
     for name, tensor in tensors.items():
         start, end = end, end + tensor.nbytes
-        entries[name] = {"dtype": LABELS[tensor.dtype], "shape": tensor.shape, "data_offsets": [start, end]}
+        entries[name] = {"dtype": labels[tensor.dtype], "shape": tensor.shape, "data_offsets": [start, end]}
     text = json.dumps(entries, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     return len(text).to_bytes(8, "little") + text

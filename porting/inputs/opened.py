@@ -92,7 +92,10 @@ class Inputs:
         self.adapter_roles.append("lora" if number == 1 else f"lora {number}")
         return self.adapter_roles[-1]
 
-    def locate(self, role: str, given: PathLike) -> Location:
+    def locate(self, role: str, given: PathLike | Location) -> Location:
+        if isinstance(given, Location):
+            self.locations[role] = given
+            return given
         options, is_source = self.options, role == "source"
         location = locate(given, options.revision if is_source else None, self.reads_values, options.progress)
         if is_source and options.subfolder:

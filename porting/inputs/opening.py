@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 from porting import maps
-from porting.checkpoint import Level, Settings
+from porting.checkpoint import Checkpoint, Level, Settings
 from porting.errors import BadInput, did_you_mean
 from porting.files import carried_files, judge_other_weights
 from porting.inputs.adapters import given_adapters, lacks_its_base, recorded_base, without_own_adapter
@@ -23,8 +25,17 @@ from porting.storage import Location, first_with
 from porting.storage.text import with_numbers
 
 
-def open_inputs(source: PathLike, options: Options, names_stay: bool = False, reads_values: bool = True) -> Inputs:
-    """With `names_stay` the tensors will not become a transformers model, so a PEFT model's stay as they are."""
+def open_inputs(
+    source: PathLike | Location,
+    options: Options,
+    names_stay: bool = False,
+    reads_values: bool = True,
+    of_others: Collection[str] = (),
+) -> Inputs:
+    """With `names_stay` the tensors will not become a transformers model, so a PEFT model's stay as they are.
+
+    `of_others` has keys of --set and --ignore-setting that another checkpoint of the job knows.
+    """
     options.tell("Reading the source")
     inputs = Inputs(options, reads_values)
     location = inputs.locate("source", source)
@@ -33,6 +44,7 @@ def open_inputs(source: PathLike, options: Options, names_stay: bool = False, re
     # --tag names a step of the run that was trained, and under --lora that run is the last adapter.
     is_source_tagged = not options.lora or _has_steps(location, options.tag)
     inputs.base = inputs.read("source", given, options.tag if is_source_tagged else None)
+    inputs.base = _without_foreign_facts(inputs.base, of_others)
     tagged = "source"
     if not names_stay and (bundle_of(inputs, inputs.base) or lacks_its_base(inputs.base)):
         tagged = _put_base_under(inputs, given)
@@ -55,10 +67,17 @@ def open_inputs(source: PathLike, options: Options, names_stay: bool = False, re
     for path in (options.map, options.dataset):
         if path and Path(path).exists():
             inputs.other_paths.append(Path(path).absolute())
-    _account_for_settings(inputs, names_stay)
+    _account_for_settings(inputs, names_stay, of_others)
     other_tensors = _account_for_other_weights(inputs, tagged if options.tag else None)
     _refuse_idle_drops(inputs, other_tensors)
     return inputs
+
+
+def _without_foreign_facts(checkpoint: Checkpoint, of_others: Collection[str]) -> Checkpoint:
+    own = checkpoint.dialect.table if checkpoint.dialect else checkpoint.settings.config
+    given = checkpoint.settings[Level.SET_OPTION]
+    kept = {key: value for key, value in given.items() if key in own or key not in of_others}
+    return replace(checkpoint, settings=checkpoint.settings.with_level(Level.SET_OPTION, kept))
 
 
 def _put_base_under(inputs: Inputs, given: Settings) -> str:
@@ -88,7 +107,7 @@ def _open_overlays(inputs: Inputs, tagged: str) -> None:
         overlays.adapters.extend(given_adapters(inputs, inputs.read(role, tag=options.tag if role == tagged else None)))
 
 
-def _account_for_settings(inputs: Inputs, names_stay: bool) -> None:
+def _account_for_settings(inputs: Inputs, names_stay: bool, of_others: Collection[str]) -> None:
     """Where no model is made, only a setting that may change the join matters."""
     recorded = {name for adapter in inputs.overlays.all_adapters for name in adapter.settings or ()}
     for checkpoint in inputs.checkpoints.values():
@@ -100,7 +119,7 @@ def _account_for_settings(inputs: Inputs, names_stay: bool) -> None:
         unknown = dialect.unknown_settings(checkpoint.settings.own(dialect) or {}, topic)
         inputs.unknown_settings.account_for(checkpoint.label, unknown, inputs.options)
     for name in inputs.options.ignore_setting:
-        if name not in recorded:
+        if name not in recorded and name not in of_others:
             hint = did_you_mean(name, map(str, recorded))
             raise BadInput(f"--ignore-setting {name}: no input records this setting.{hint}")
 

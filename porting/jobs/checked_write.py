@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 from porting.checks.evaluator import Evaluator
 from porting.checks.folder import FolderCheck
-from porting.checks.machine import side_by_side
+from porting.checks.machine import Task, side_by_side
 from porting.checks.rounding import with_rounded_codes
 from porting.findings import Check
 from porting.jobs.common import SCANNED, ShardWriter
@@ -30,6 +30,25 @@ def _source_bytes_under_way(plan: Plan, steps: Steps) -> int:
     """At most, between the writer and the slowest pass."""
     exact = sum(planned.exact.nbytes for planned in plan.tensors.values())
     return (LEAD_BYTES + STEPS_UNDER_WAY * max(steps.bytes)) * exact // sum(steps.bytes)
+
+
+def spooling(plan: Plan, steps: Steps, staging: Staging) -> AbstractContextManager[object]:
+    """So that what comes from a bucket is fetched once, for the writer and all passes."""
+    leaves = walk(planned.exact for planned in plan.tensors.values())
+    files = {leaf.file.whole for leaf in leaves if isinstance(leaf, Stored)}
+    return spooled(files, _source_bytes_under_way(plan, steps), staging.root)
+
+
+@contextmanager
+def riding_along(
+    tasks: Sequence[Task], trail: FollowedTrail, plan: Plan, step_by_name: Mapping[str, int], threads: int
+) -> Iterator[None]:
+    """The passes find a bucket's bytes in the spool, so they need no threads for waiting."""
+    with (
+        trail.source_pages.watching(planned.exact for planned in plan.tensors.values()),
+        side_by_side(tasks, trail.pace, step_by_name, threads),
+    ):
+        yield
 
 
 def write_and_check(
@@ -57,11 +76,8 @@ def write_and_check(
     with SourceCheck.watching(inputs, tensors.values(), is_first, pace) as source_check, ExitStack() as stack:
         with ExitStack() as riding:
             if isinstance(trail, FollowedTrail):
-                files = {leaf.file.whole for leaf in walk(tensors.values()) if isinstance(leaf, Stored)}
-                stack.enter_context(spooled(files, _source_bytes_under_way(plan, steps), staging.root))
-                riding.enter_context(trail.source_pages.watching(tensors.values()))
-                # The passes find a bucket's bytes in the spool, so they need no threads for waiting.
-                riding.enter_context(side_by_side(tasks, trail.pace, steps.by_name, inputs.options.threads))
+                stack.enter_context(spooling(plan, steps, staging))
+                riding.enter_context(riding_along(tasks, trail, plan, steps.by_name, inputs.options.threads))
             writer.write(source_check.audit, trail)
             if is_first:
                 add_side_files()

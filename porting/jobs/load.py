@@ -17,7 +17,7 @@ from porting.modeling.loading import load_from_tensors
 from porting.options import Options, PathLike
 from porting.plan import Plan, Planner
 from porting.tensors import LazyTensor, Shape, Workers, blocks, worker_pool
-from porting.writer.shards import fill_checked
+from porting.writer.filling import fill_checked
 
 
 class StateDict(Mapping[str, torch.Tensor]):

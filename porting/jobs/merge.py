@@ -4,6 +4,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -18,17 +19,21 @@ from porting.options import Options, PathLike
 from porting.overlays.adapter import Adapter
 from porting.overlays.delta import speaks_like
 from porting.overlays.fit import Fit
-from porting.processes import ProcessGroup, process_group
+from porting.processes import process_group
 from porting.report import Report
 from porting.rules.names import folded
 from porting.storage import LocalFolder
 from porting.tensors import LazyTensor, dtype_name, equal
+from porting.writer.framed import FramedStaging
+from porting.writer.frames import Frame
+from porting.writer.numpy_files import paddle_frame
 from porting.writer.output import Output
 from porting.writer.staging import Staging
-from porting.writer.torch_file import write_torch
+from porting.writer.torch_file import torch_frame
 from porting.writer.trail import Trail
 
 TORCH_SUFFIXES = (".pt", ".pth", ".bin")
+PADDLE_SUFFIX = ".pdparams"
 OTHER_NAMES = "The overlay does not have the base's names. `port-model SOURCE OUTPUT` can map them; `merge` cannot."
 
 
@@ -122,6 +127,21 @@ def _weight_files(folder: Path) -> list[str]:
     return [found[0] for found in LocalFolder(folder).files_like(WEIGHTS.pattern)]
 
 
+def _frame(path: Path, tensors: dict[str, LazyTensor], nesting: dict[str, tuple[str, ...]]) -> Frame:
+    """In a torch file, each tensor goes under its keys in nested dicts, and tied tensors share their data."""
+    if path.suffix == PADDLE_SUFFIX:
+        return paddle_frame(tensors)
+    tree: dict[str, Any] = {}
+    distinct: dict[str, LazyTensor] = {}
+    for name, tensor in tensors.items():
+        *outer, last = nesting.get(name, (name,))
+        level = tree
+        for key in outer:
+            level = level.setdefault(key, {})
+        level[last] = distinct.setdefault(tensor.digest, tensor)
+    return torch_frame(tree)
+
+
 def merge(source: PathLike, output: PathLike, options: Options) -> Report:
     processes, inputs = process_group(options.launched), open_inputs(source, options, names_stay=True)
     checkpoint = _overlaid(inputs)
@@ -133,23 +153,21 @@ def merge(source: PathLike, output: PathLike, options: Options) -> Report:
     report.notes = inputs.notes
     tensors = _stored(checkpoint, options, report)
 
-    staging = Staging(
-        Output(output_path(output), options.overwrite, _weight_files, Path(output).suffix in TORCH_SUFFIXES)
-    )
+    is_file = Path(output).suffix in (*TORCH_SUFFIXES, PADDLE_SUFFIX)
+    place = Output(output_path(output), options.overwrite, _weight_files, is_file)
+    staging = FramedStaging(place) if is_file else Staging(place)
     with ExitStack() as stack:
         if processes.rank == 0:
             stack.enter_context(staging.locked(protected(inputs)))
         source_check = stack.enter_context(SourceCheck.watching(inputs, tensors.values(), processes.rank == 0))
-        if not staging.output.is_file:
+        if not isinstance(staging, FramedStaging):
             writer = ShardWriter(tensors, staging, inputs, processes)
             writer.write(source_check.audit, Trail())
             report.resumed_shards = len(writer.resumed)
         elif processes.rank == 0:
-            nesting = {} if options.prefix else checkpoint.raw.nesting
-            nested = {nesting.get(name, (name,)): tensor for name, tensor in tensors.items()}
-            staging.prepare([], options.verify, report.bytes)
-            write = partial(write_torch, staging.folder / staging.output.path.name, nested, options.verify)
-            ProcessGroup().work(write, lambda done: options.tell("Writing", done, report.bytes))
+            frame = _frame(place.path, tensors, {} if options.prefix else checkpoint.raw.nesting)
+            slots = [replace(slot, scan=options.verify) for slot in staging.lay_out({place.path.name: frame}).values()]
+            report.resumed_shards = staging.fill(slots, inputs.threads, Trail(), partial(options.tell, "Writing"))
         if processes.rank == 0:
             source_result = source_check.result()
             if options.verify:

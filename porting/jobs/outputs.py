@@ -16,7 +16,7 @@ from porting.writer.output import Output
 from porting.writer.staging import Busy, Staging
 
 
-def _earlier_model(folder: Path) -> list[str]:
+def earlier_model(folder: Path) -> list[str]:
     """A card that someone wrote is not the model's."""
     earlier = LocalFolder(folder)
     names = loaded_files(earlier)
@@ -59,6 +59,6 @@ def lock_upload_folder(stack: ExitStack, repo: str, inputs: Inputs) -> Staging:
 
 
 def lock_output(stack: ExitStack, path: Path, inputs: Inputs) -> Staging:
-    staging = Staging(Output(path, inputs.options.overwrite, _earlier_model))
+    staging = Staging(Output(path, inputs.options.overwrite, earlier_model))
     stack.enter_context(staging.locked(protected(inputs)))
     return staging

@@ -33,7 +33,7 @@ def config_of(plan: Plan) -> dict[str, Any]:
     return publishable(dict(plan.config)) | {"dtype": dtype_name(plan.dtype)}
 
 
-def _side_files(plan: Plan) -> dict[str, Any]:
+def side_files(plan: Plan) -> dict[str, Any]:
     files = {**plan.architecture.code, **publishable(dict(plan.files.processor))}
     if plan.files.tokenizer:
         files |= plan.files.tokenizer.files
@@ -111,7 +111,7 @@ def port(source: PathLike, output: PathLike | None, options: Options) -> Report:
         path = staging.output.path
 
         def add_side_files() -> None:
-            staging.add_files(sparing_licences(plan.files.carried, staging.output.path) | _side_files(plan))
+            staging.add_files(sparing_licences(plan.files.carried, staging.output.path) | side_files(plan))
 
         checks, report.resumed_shards = write_and_check(planner, plan, staging, processes, evaluator, add_side_files)
         if processes.rank:

@@ -22,7 +22,7 @@ from porting.rules.layouts import PADDED_VOCABULARY
 from porting.sources import plain
 from porting.storage import Folder
 from porting.tensors import LazyTensor, blocks
-from porting.writer.shards import BlockReader
+from porting.writer.filling import BlockReader
 
 OF_A_SOURCE = (
     "tag",
@@ -61,12 +61,12 @@ class _Scan:
         return self._result
 
     def _read_all(self) -> None:
-        read = BlockReader(scan=True)
+        read = BlockReader()
         advance = self._machine.progress("Scanning", sum(tensor.nbytes for tensor in _exact(self._found)))
         for name, planned in self._found.tensors.items():
             reach([name])
             for block in blocks(planned.exact):
-                read(name, planned.exact, *block)
+                read(name, planned.exact, *block, scan=True)
             advance(planned.exact)
 
 

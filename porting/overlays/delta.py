@@ -6,7 +6,7 @@ from dataclasses import replace
 from porting.checkpoint import Change, Checkpoint, Level
 from porting.errors import BadInput, ShapeError, some
 from porting.rules.names import compiled
-from porting.tensors import LazyTensor, WithDelta, join
+from porting.tensors import LazyTensor, Sum, WithDelta, join
 
 COMPUTED = re.compile(r".*(\.inv_freq|rope\.freqs)")
 VOCABULARY = re.compile(
@@ -48,9 +48,21 @@ def shares_names(base: Checkpoint, delta: Checkpoint) -> bool:
     return speaks_like(base, delta) and not _only_in_base(base, delta) and not _only_in_delta(base, delta)
 
 
-def _added(name: str, base: LazyTensor, delta: LazyTensor) -> LazyTensor:
-    has_new_tokens = VOCABULARY.fullmatch(name) and delta.shape[1:] == base.shape[1:] and delta.shape > base.shape
-    if not has_new_tokens:
+def has_new_tokens(name: str, base: LazyTensor, other: LazyTensor) -> bool:
+    return bool(VOCABULARY.fullmatch(name)) and other.shape[1:] == base.shape[1:] and other.shape > base.shape
+
+
+def subtracted(name: str, base: LazyTensor, tuned: LazyTensor) -> LazyTensor:
+    """The delta that `added` turns back into `tuned`."""
+    if not has_new_tokens(name, base, tuned):
+        return Sum.of(tuned, base, -1)
+    old, new = tuned.split([base.shape[0], tuned.shape[0] - base.shape[0]])
+    difference = Sum.of(old, base, -1)
+    return join([difference, new.cast(difference.dtype)])
+
+
+def added(name: str, base: LazyTensor, delta: LazyTensor) -> LazyTensor:
+    if not has_new_tokens(name, base, delta):
         return WithDelta.of(base, delta)
     old, new = delta.split([base.shape[0], delta.shape[0] - base.shape[0]])
     summed = WithDelta.of(base, old)
@@ -97,7 +109,7 @@ def apply_delta(base: Checkpoint, delta: Checkpoint) -> Checkpoint:
             tensors[name] = own
         else:
             try:
-                tensors[name] = _added(name, own, difference)
+                tensors[name] = added(name, own, difference)
             except ShapeError:
                 wrong_shapes.append(
                     f"{name} is {list(own.shape)} in the base and {list(difference.shape)} in the delta"

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import importlib
-import pkgutil
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache
-from pathlib import Path
 
 import regex
 import torch
 
+from porting.discovery import offered_as
 from porting.errors import MALFORMED, BadInput, cause_of, counted, shortened, some
 from porting.quantised.kind import NotExact, Parts, Quantisation
 from porting.rules.files import Config
@@ -34,9 +32,7 @@ INSTEAD = "Port the unquantised weights, or dequantise with the tool that made t
 
 @cache
 def _kinds() -> list[Quantisation]:
-    names = [found.name for found in pkgutil.iter_modules([str(Path(__file__).parent)])]
-    modules = [importlib.import_module(f"{__package__}.{name}") for name in names]
-    return [module.KIND for module in modules if hasattr(module, "KIND")]
+    return offered_as("KIND", "porting.quantised")
 
 
 def _last_word(name: str) -> str:

@@ -32,6 +32,7 @@ from porting.rules.layouts import (
 from porting.rules.ranks import COLUMNS, COPIES, ROWS, SUMMED, Cut
 from porting.rules.rule import Beside, Drop, Fill, Rule, identity, zeros
 from porting.rules.spellings import OldSpelling
+from porting.rules.targets import Order, Target, Twins
 from porting.rules.tokens import (
     BareVocabulary,
     Completion,
@@ -66,6 +67,7 @@ __all__ = [
     "Layout",
     "OldSpelling",
     "Only",
+    "Order",
     "PlusOne",
     "Projector",
     "RankFiles",
@@ -76,6 +78,7 @@ __all__ = [
     "Rule",
     "SettingsFile",
     "Stacked",
+    "Target",
     "TensorNames",
     "TensorShapes",
     "TextSplitting",
@@ -85,6 +88,7 @@ __all__ = [
     "Tower",
     "TowerFiles",
     "Transposed",
+    "Twins",
     "Unflattened",
     "UnitRows",
     "Unknown",

@@ -1,12 +1,10 @@
 """Walking down from what the user gave to one step of one run. Each format says how its runs are laid out."""
 
-import importlib
-import pkgutil
 import re
 from dataclasses import replace
 from functools import cache
-from pathlib import Path
 
+from porting.discovery import offered_as
 from porting.errors import BadInput, shortened, some
 from porting.sources.base import Format, NoWeights, RawCheckpoint, Request, RunLayout
 from porting.sources.plain import entry_file
@@ -22,9 +20,7 @@ EXPORT_SUFFIX = "-merged"
 
 @cache
 def all_formats() -> list[Format]:
-    names = [found.name for found in pkgutil.iter_modules([str(Path(__file__).parent)])]
-    modules = [importlib.import_module(f"{__package__}.{name}") for name in names]
-    formats = [module.FORMAT for module in modules if hasattr(module, "FORMAT")]
+    formats = offered_as("FORMAT", "porting.sources")
     return sorted(formats, key=lambda candidate: candidate.order)
 
 

@@ -35,6 +35,8 @@ LAYER = re.compile(r"((?:decoder|language_model\.encoder)\.layers\.)(\d+)(\..+)"
 EXPERT = re.compile(r"(.+\.local_experts\.)(\d+)(\..+)")
 FINAL_NORM = re.compile(r"(decoder|language_model\.encoder)\.final_")
 WRAPPER = re.compile(r"^(module\.)+")
+OPTIMIZER_KEY = re.compile(r"(chained_\d+\.)?optimizer\.")
+OTHER_STATE = re.compile(r"rng_state|.*_extra_state")
 OTHER_CUTS = (
     "tp_2d", "use_nd_matmul", "unaligned_linear", "moe_extended_tp", "moe_tp_extend_ep", "schedules_method",
     "noop_layers", "gtp_weight_remat_size", "expert_gtp_weight_remat_size",
@@ -216,7 +218,7 @@ def _distributed(request: Request) -> RawCheckpoint | None:
         common = checkpoint.value("common_state/shard_0_1")[0]
     else:
         common = read_torch(folder.file("common.pt"))
-    state = [key for key in checkpoint.shapes if re.match(r"(chained_\d+\.)?optimizer\.|rng_state|.*_extra_state", key)]
+    state = [key for key in checkpoint.shapes if OPTIMIZER_KEY.match(key) or OTHER_STATE.match(key)]
     weights = checkpoint.shapes.keys() - set(state)
     stacks = {WRAPPER.sub("", key): checkpoint.tensor(key) for key in checkpoint.shapes if key in weights}
     tensors = dict(pair for name, stack in stacks.items() for pair in _unstacked(name, stack))

@@ -18,7 +18,7 @@ import yaml
 
 from porting import limits
 from porting.errors import BadInput, cause_of, damaged
-from porting.storage.file import File, LocalFile
+from porting.storage.file import File, GrowingFile, LocalFile
 from porting.storage.text import parse_yaml
 
 
@@ -159,6 +159,13 @@ class LocalFolder(Folder):
 
     def _links_out(self, name: str) -> bool:
         return links_out(self.path, name)
+
+
+class GrowingFolder(LocalFolder):
+    """Its files have their full sizes, and we are still filling them."""
+
+    def _open(self, names: list[str]) -> list[File]:
+        return [GrowingFile(file.path, file.size, 0) for file in super()._open(names)]
 
 
 def links_out(folder: Path, name: str) -> bool:

@@ -100,3 +100,12 @@ class Latin1Text(File):
         except UnicodeError as error:
             raise damaged(self, "an array's bytes are garbled") from error
         buffer[:] = data[offset - counts[first] :][: len(buffer)]
+
+
+def start_in_whole(file: File) -> int | None:
+    """None if its bytes do not lie there as they are."""
+    if file is file.whole:
+        return 0
+    if isinstance(file, Part) and (start := start_in_whole(file.parent)) is not None:
+        return start + file.first_byte
+    return None

@@ -3,26 +3,22 @@
 from __future__ import annotations
 
 import hashlib
-import math
 import os
-import threading
-from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import as_completed
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-import torch
 from huggingface_hub import split_state_dict_into_shards_factory
 from zlib_ng import zlib_ng
 
 from porting.containers.safetensors_file import LABELS, header_for
-from porting.errors import BadInput, CheckFailed
+from porting.errors import BadInput
 from porting.storage.file import GrowingFile
-from porting.tensors import LazyTensor, Shape, blocks, dtype_name, finite, new_block, raw_bytes, stored, worker_pool
-from porting.tensors.coverage import Coverage, Span
+from porting.tensors import LazyTensor, dtype_name, stored
+from porting.writer.filling import Placed, fill_in, write_at
 from porting.writer.trail import Trail
 
 INDEX = "model.safetensors.index.json"
@@ -79,89 +75,16 @@ def lay_out(tensors: Mapping[str, LazyTensor], limit: int) -> tuple[list[Shard],
     return shards, index if split.is_sharded else {}
 
 
-def fill_checked(name: str, tensor: LazyTensor, start: Shape, block: torch.Tensor, scan: bool) -> None:
-    try:
-        tensor.fill(start, block)
-    except CheckFailed as error:
-        raise CheckFailed(f"{name}: {error}") from error
-    if scan and not finite(block):
-        raise CheckFailed(
-            f"{name} holds a NaN or an infinity. The run diverged or a file is damaged: try an earlier step."
-        )
-
-
-class BlockReader:
-    """Reads blocks into one buffer, and checks them."""
-
-    def __init__(self, scan: bool) -> None:
-        self._scan, self._buffer = scan, torch.empty(0, dtype=torch.uint8, device="cpu")
-
-    def __call__(self, name: str, tensor: LazyTensor, start: Shape, size: Shape) -> memoryview:
-        length = torch.Size(size).numel() * tensor.dtype.itemsize
-        if length > len(self._buffer):
-            self._buffer = new_block([length], torch.uint8)
-        block = self._buffer[:length].view(tensor.dtype).view(size)
-        fill_checked(name, tensor, start, block, self._scan)
-        return raw_bytes(block)
-
-
-def _write_at(descriptor: int, data: memoryview, offset: int) -> None:
-    while data:
-        written = os.pwrite(descriptor, data, offset)
-        data, offset = data[written:], offset + written
-
-
-@dataclass(frozen=True)
-class _Block:
-    name: str
-    start: Shape
-    size: Shape
-    offset: int
-
-
-def _blocks_of(shard: Shard) -> Iterator[_Block]:
-    for name, tensor in shard.tensors.items():
-        offset = shard.offsets[name]
-        for start, size in blocks(tensor):
-            yield _Block(name, start, size, offset)
-            offset += math.prod(size) * tensor.dtype.itemsize
-
-
 def write_shard(
     shard: Shard, folder: Path, threads: int, scan: bool, trail: Trail, advance: Callable[[int], None]
 ) -> int:
-    """Gives the file's CRC. `advance` hears of each block, and may raise to stop the work."""
-    pending, lock, stopped = _blocks_of(shard), threading.Lock(), threading.Event()
-    written = Coverage()
-    written.add(Span(0, len(shard.header), zlib_ng.crc32(shard.header)))
-
-    def next_block() -> _Block | None:
-        with lock:
-            return None if stopped.is_set() else next(pending, None)
-
-    def work() -> None:
-        read = BlockReader(scan)
-        try:
-            while block := next_block():
-                trail.before_write(block.name)
-                data = read(block.name, shard.tensors[block.name], block.start, block.size)
-                written.add(Span(block.offset, block.offset + len(data), zlib_ng.crc32(data)))
-                _write_at(file.fileno(), data, block.offset)
-                trail.after_write(block.name, folder / shard.name, len(data))
-                with lock:
-                    advance(len(data))
-        except BaseException:
-            stopped.set()
-            raise
-
-    with (folder / shard.name).open("wb", buffering=0) as file, worker_pool(threads) as pool:
-        try:
-            for worker in as_completed([pool.submit(work) for _ in range(threads)]):
-                worker.result()
-        except BaseException:
-            stopped.set()
-            trail.stop()
-            raise
-        _write_at(file.fileno(), memoryview(shard.header), 0)  # last, so that an unfinished shard does not load
-    (whole,) = written.spans
-    return whole.crc
+    """Gives the file's CRC."""
+    path = folder / shard.name
+    path.write_bytes(b"")
+    placed = [Placed(name, tensor, path, shard.offsets[name], scan) for name, tensor in shard.tensors.items()]
+    crcs = fill_in(placed, threads, trail, advance)
+    write_at(path, memoryview(shard.header), 0)  # last, so that an unfinished shard does not load
+    crc = zlib_ng.crc32(shard.header)
+    for name in shard.offsets:
+        crc = zlib_ng.crc32_combine(crc, crcs[name], shard.tensors[name].nbytes)
+    return crc

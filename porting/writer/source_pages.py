@@ -11,19 +11,11 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import PurePath
 
-from porting.storage import File, LocalFile
+from porting.storage import LocalFile
 from porting.storage.pages import cache_room, free_pages
-from porting.storage.parts import Part
+from porting.storage.parts import start_in_whole
 from porting.tensors import LazyTensor, Stored, walk
 from porting.tensors.coverage import Coverage, Span
-
-
-def _start_on_disk(file: File) -> int | None:
-    if not isinstance(file.whole, LocalFile):
-        return None
-    if isinstance(file, Part) and file.parent is file.whole:
-        return file.first_byte
-    return 0 if file is file.whole else None
 
 
 class SourcePages:
@@ -38,7 +30,7 @@ class SourcePages:
         watchers = {}
         if sum(leaf.nbytes for leaf in leaves) > cache_room():
             for leaf in leaves:
-                if (start := _start_on_disk(leaf.file)) is not None:
+                if isinstance(leaf.file.whole, LocalFile) and (start := start_in_whole(leaf.file)) is not None:
                     watchers[leaf] = partial(self._note, leaf.file.whole.path, start)
                     leaf.watchers.append(watchers[leaf])
         try:

@@ -25,7 +25,7 @@ SPARE_BYTES = 64 << 20
 """For the tokenizer and the other small files."""
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -117,7 +117,7 @@ class Staging:
         except (FileNotFoundError, ValueError):
             return False
 
-    def prepare(self, shards: list[Shard], scan: bool, other_bytes: int = 0) -> list[Shard]:
+    def prepare(self, shards: list[Shard], scan: bool) -> list[Shard]:
         """Clear away all but the shards that are already right, and return the others."""
         kept = {shard.name for shard in shards if self._holds(shard.name, shard.digest, scan)}
         self._remove_previous()
@@ -128,13 +128,16 @@ class Staging:
                     shutil.rmtree(path) if path.is_dir() else path.unlink()
         self.output.lend_permissions(self.folder)
         to_do = [shard for shard in shards if shard.name not in kept]
-        needed, free = sum(shard.size for shard in to_do) + other_bytes, shutil.disk_usage(self.root).free
+        self._require_room(sum(shard.size for shard in to_do))
+        return to_do
+
+    def _require_room(self, needed: int) -> None:
+        free = shutil.disk_usage(self.root).free
         if (wanted := needed + min(needed, SPARE_BYTES)) > free:
             raise EnvironmentFailure(
                 f"{self.root.parent} has {free / 1e6:,.1f} MB free, and the output needs {wanted / 1e6:,.1f} MB. "
                 "Make room, or choose another disk."
             )
-        return to_do
 
     def finish(self, shard: Shard, scanned: bool, crc: int, last_flush: Future[None] | None) -> None:
         """Record a shard once it is on the disk. The next shard, or the checks, go on meanwhile."""
@@ -142,15 +145,15 @@ class Staging:
         def record() -> None:
             if last_flush:  # the system reports a failed write only to the first who asks
                 last_flush.result()
-            _sync(self.folder / shard.name)
+            sync(self.folder / shard.name)
             lines = [self._stamp(shard.name), shard.digest, "scanned" if scanned else "", crc_digest(crc)]
             (self._finished / shard.name).write_text("\n".join(lines))
 
         self._syncs.append(self._syncer.submit(record))
 
     def wait_for_disk(self) -> None:
-        for sync in self._syncs:
-            sync.result()
+        for pending in self._syncs:
+            pending.result()
 
     def add_files(self, files: Mapping[str, Any]) -> None:
         for name, content in files.items():
@@ -174,9 +177,9 @@ class Staging:
     def publish(self) -> None:
         self.wait_for_disk()
         for path in (*self.folder.rglob("*"), self.folder):
-            _sync(path)
+            sync(path)
         self.output.take(self.folder, self._previous, self.root)
-        _sync(self.output.path)
+        sync(self.output.path)
         if not self.output.must_stay_in_place:
-            _sync(self.output.path.parent)
+            sync(self.output.path.parent)
         shutil.rmtree(self._finished)
