@@ -7,6 +7,9 @@ from pathlib import Path
 import torch
 from safetensors import safe_open
 
+from porting.containers import read_file
+from porting.storage import LocalFile
+
 
 def readers(folder):
     found = {}
@@ -15,6 +18,11 @@ def readers(folder):
         found |= {name: lambda file=file, name=name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     for path in Path(folder).glob("*.bin"):
         found |= {name: lambda t=t: t for name, t in torch.load(path, mmap=True).items() if "inv_freq" not in name}
+    for path in Path(folder).glob("release/*/*.pt"):
+        held = torch.load(path, mmap=True, weights_only=False)["model"]
+        found |= {f"{path.parent.name} {name}": lambda t=t: t for name, t in held.items() if t is not None}
+    for path in Path(folder).glob("*.ckpt"):
+        found |= {name: tensor.read for name, tensor in read_file(LocalFile.at(path)).items()}
     for path in Path(folder).glob("*.pdparams"):
         with path.open("rb") as file:
             arrays = pickle.load(file)

@@ -130,6 +130,14 @@ def lora(folder, billions):
     write_adapter(folder / "lora", write_folder(folder / "base", llama(billions), torch.bfloat16))
 
 
+def to_megatron(folder, billions):
+    write_folder(folder, llama(billions), torch.bfloat16)
+
+
+def to_mindspore(folder, billions):
+    write_folder(folder, llama(billions), torch.float16)
+
+
 def fsdp(folder, billions, name="LlamaForCausalLM", sizes=None):
     shapes = shapes_of(folder, name, sizes or llama(billions))
     write_distributed(folder / "pytorch_model_fsdp_0", {f"model.{n}": cut(s, [8]) for n, s in shapes.items()})

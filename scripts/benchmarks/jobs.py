@@ -12,6 +12,7 @@ ENVIRONMENTS = {
         "--no-deps fschat==0.2.36",
     ],
     "mindspore": [TORCH, "mindspore==2.7.2 numpy<2"],
+    "mindspore-and-transformers": [TORCH, "mindspore==2.7.2 numpy<2 transformers==5.27.1"],
     "paddle": ["paddlepaddle==3.3.1 numpy<2 setuptools"],
     "transformers-5": [TORCH, "transformers==5.27.1 accelerate==1.16.0 peft==0.22.0 gguf==0.19.0 sentencepiece"],
     "quantisers": [TORCH, "transformers==5.27.1 peft==0.22.0 bitsandbytes==0.51.0 compressed-tensors==0.21.0"],
@@ -50,4 +51,16 @@ JOBS = {
     "fp8": Job("FP8", "{i} {o}", "quantisers", "{peers} fp8 {i} {o}"),
     "nf4": Job("NF4 with an adapter", "{i}/base {o} --lora {i}/lora", "quantisers", "{peers} nf4 {i} {o}"),
     "q4_k_m": Job("GGUF Q4_K_M", "{i} {o} --dtype bf16", "transformers-5", "{peers} gguf {i} {o}"),
+    "to_megatron": Job(
+        "Export to Megatron, 2 ranks",
+        "export {i} {o} --to megatron --tensor-parallel 2",
+        "transformers-5",
+        "{peers} to_megatron {i} {o}",
+    ),
+    "to_mindspore": Job(
+        "Export to MindSpore",
+        "export {i} {o} --to mindspore",
+        "mindspore-and-transformers",
+        "{peers} to_mindspore {i} {o}",
+    ),
 }

@@ -184,5 +184,61 @@ def gguf(source, output):
     model.save_pretrained(output)
 
 
+def _megatrons_share(model, rank):
+    """Of two tensor ranks. The vocabulary needs no padding."""
+    import torch
+
+    def rows(weight):
+        return weight.data.chunk(2)[rank]
+
+    def columns(weight):
+        return weight.data.chunk(2, 1)[rank].contiguous()
+
+    share = {
+        "embedding.word_embeddings": rows(model.model.embed_tokens.weight).clone(),
+        "decoder.final_layernorm": model.model.norm.weight.data,
+        "output_layer": rows(model.lm_head.weight).clone(),
+    }
+    groups = model.config.num_key_value_heads // 2
+    for n, layer in enumerate(model.model.layers):
+        attention, mlp = layer.self_attn, layer.mlp
+        qkv = [rows(getattr(attention, f"{part}_proj").weight).unflatten(0, (groups, -1)) for part in "qkv"]
+        own = {
+            "input_layernorm": layer.input_layernorm.weight.data,
+            "self_attention.linear_qkv": torch.cat(qkv, 1).flatten(0, 1),
+            "self_attention.linear_proj": columns(attention.o_proj.weight),
+            "pre_mlp_layernorm": layer.post_attention_layernorm.weight.data,
+            "mlp.linear_fc1": torch.cat([rows(mlp.gate_proj.weight), rows(mlp.up_proj.weight)]),
+            "mlp.linear_fc2": columns(mlp.down_proj.weight),
+        }
+        share |= {f"decoder.layers.{n}.{name}": tensor for name, tensor in own.items()}
+    return {f"{name}.weight": tensor for name, tensor in share.items()}
+
+
+def to_megatron(source, output):
+    import torch
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype="bfloat16")
+    for rank in range(2):
+        folder = output / f"release/mp_rank_{rank:02d}"
+        folder.mkdir(parents=True)
+        torch.save({"model": _megatrons_share(model, rank)}, folder / "model_optim_rng.pt")
+
+
+def to_mindspore(source, output):
+    import mindspore as ms
+    import transformers
+
+    tensors = []
+    for name, tensor in transformers.AutoModelForCausalLM.from_pretrained(source, dtype="float16").state_dict().items():
+        name = name.replace("model.norm.", "model.norm_out.")
+        for theirs, ours in TO_TRANSFORMERS.items():
+            name = name if ours == "norm" else name.replace(ours, theirs)
+        tensors.append({"name": name, "data": ms.Tensor(tensor.numpy())})
+    output.mkdir()
+    ms.save_checkpoint(tensors, str(output / "model.ckpt"))
+
+
 if __name__ == "__main__":
     globals()[sys.argv[1]](*map(Path, sys.argv[2:]))
