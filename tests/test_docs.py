@@ -29,6 +29,10 @@ STAND_INS = {
     "clip-1.6": "llava-16-anyres/vision",
     "llava-base": "llava-15-lora/source",
     "llava-lora": "llava-15-lora/lora",
+    "deepseek-fp8": "quant-fp8-deepseek-v3/source",
+    "nf4-base": "quant-bnb-nf4-double-lora/source",
+    "nf4-lora": "quant-bnb-nf4-double-lora/lora",
+    "qwen-gguf": "quant-gguf-qwen2-q4km/source",
     "clip": "llava-15-lora/vision",
 }
 
