@@ -19,8 +19,12 @@ class Stopped(Exception):
 class Pace:
     """The work has steps, such as a model's layers, which everyone goes through in order."""
 
-    def __init__(self, step_bytes: Sequence[int], left_behind: Callable[[int], None], is_written: bool = False) -> None:
+    def __init__(
+        self, step_bytes: Sequence[int], left_behind: Callable[[int], None], threads: int, is_written: bool = False
+    ) -> None:
         """`left_behind` hears of each step once, when it is written and all readers have passed it."""
+        self.turn = threading.Semaphore(threads)
+        """Held while computing. More threads than cores would fight for Python's lock and for the processor's cache."""
         self._unwritten = [0 if is_written else count for count in step_bytes]
         self._ends = list(accumulate(step_bytes))
         self._left_behind = left_behind

@@ -277,3 +277,12 @@ def test_a_rounded_output_is_checked_and_meets_an_exact_reference(monkeypatch, t
     monkeypatch.setattr(filling, "fill_checked", miswrite)
     with pytest.raises(porting.CheckFailed, match="logits"):
         porting.port(case.source, out)
+
+
+def test_scales_that_are_kept_in_parts_serve_any_block(monkeypatch):
+    from porting.quantised import scaled
+
+    monkeypatch.setattr(scaled, "KEPT_VALUES", 3)
+    row = torch.rand(1, 20)
+    kept = scaled.KeptRow.of(porting.tensors.InMemory((1, 20), torch.float32, row.numpy().tobytes()))
+    assert_any_block_equals(kept, row)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, wait
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from itertools import accumulate
@@ -99,12 +99,21 @@ class Machine:
         following = _following.get()
         return Workers(self.pool, following.threads if following else self.threads)
 
+    @property
+    def turn(self) -> AbstractContextManager[object]:
+        following = _following.get()
+        return following.reader.pace.turn if following else nullcontext()
+
     def run_together(self, tasks: Sequence[Task], steps: Steps, stage: str) -> None:
         """On tensors that are all there. Several processes must keep one order, so they leave the tasks for later."""
         if self.processes.size > 1:
             return
         done = list(accumulate(steps.bytes))
-        pace = Pace(steps.bytes, lambda step: self.options.tell(stage, done[step], done[-1]), is_written=True)
+
+        def tell(step: int) -> None:
+            self.options.tell(stage, done[step], done[-1])
+
+        pace = Pace(steps.bytes, tell, self.threads, is_written=True)
         self.options.tell(stage, 0, done[-1])
         with side_by_side(tasks, pace, steps.by_name, self.threads):
             pass

@@ -53,7 +53,7 @@ class Run:
     def again(self, batch: Batch, tries_idle_weights: bool = False, jitter: float = 0) -> Trace:
         machine = self._machine
         advance = machine.progress(self._stage, sum(weight.nbytes for weight in set(self.weights.tensors.values())))
-        products = Products(machine.device, machine.workers, machine.processes, advance)
+        products = Products(machine.device, machine.workers, machine.processes, advance, machine.turn)
         return self._compute(batch, ForwardPass(products, tries_idle_weights, self._tied_rows, self._reach, jitter))
 
     def _reach(self, name: str) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 import torch
 
@@ -40,13 +41,19 @@ def _has_overlaid_rows(weight: LazyTensor) -> bool:
 
 class Products:
     def __init__(
-        self, device: torch.device, workers: Workers, processes: ProcessGroup, advance: Callable[[LazyTensor], None]
+        self,
+        device: torch.device,
+        workers: Workers,
+        processes: ProcessGroup,
+        advance: Callable[[LazyTensor], None],
+        turn: AbstractContextManager[object],
     ) -> None:
         """`advance` hears of each matrix that was multiplied. Several processes share the blocks of one pass."""
         self._processes = processes
         self.device = device
         self._workers = workers
         self._advance = advance
+        self._turn = turn
 
     def _widened(self, values: torch.Tensor) -> torch.Tensor:
         values = values.to(self.device)
@@ -78,7 +85,8 @@ class Products:
             return torch.cat([self.linear(inputs, part) for part in weight.parts], -1)
         if inputs.shape[-1] != weight.shape[1]:
             raise ValueError(f"inputs of width {inputs.shape[-1]} do not fit a matrix of shape {list(weight.shape)}")
-        outputs = self._by_blocks(inputs.flatten(0, -2) if inputs.ndim > 1 else inputs[None], weight)
+        with self._turn:
+            outputs = self._by_blocks(inputs.flatten(0, -2) if inputs.ndim > 1 else inputs[None], weight)
         self._advance(weight)
         return outputs.view(*inputs.shape[:-1], weight.shape[0])
 

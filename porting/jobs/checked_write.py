@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 from porting.checks.evaluator import Evaluator
@@ -10,6 +10,7 @@ from porting.checks.folder import FolderCheck
 from porting.checks.machine import Task, side_by_side
 from porting.checks.rounding import with_rounded_codes
 from porting.findings import Check
+from porting.inputs import Inputs
 from porting.jobs.common import SCANNED, ShardWriter
 from porting.jobs.source_check import SourceCheck
 from porting.pace import LEAD_BYTES
@@ -18,7 +19,7 @@ from porting.plan.steps import Steps
 from porting.processes import ProcessGroup
 from porting.storage import LocalFolder
 from porting.storage.remote import spooled
-from porting.tensors import Stored, walk
+from porting.tensors import LazyTensor, Stored, walk
 from porting.writer.staging import Staging
 from porting.writer.trail import FollowedTrail, Trail
 
@@ -37,6 +38,13 @@ def spooling(plan: Plan, steps: Steps, staging: Staging) -> AbstractContextManag
     leaves = walk(planned.exact for planned in plan.tensors.values())
     files = {leaf.file.whole for leaf in leaves if isinstance(leaf, Stored)}
     return spooled(files, _source_bytes_under_way(plan, steps), staging.root)
+
+
+def followed_trail(
+    on_disk: Mapping[str, LazyTensor], steps: Sequence[Sequence[str]], read_again: Collection[str], inputs: Inputs
+) -> FollowedTrail:
+    writer_computes = bool(inputs.overlays.all_adapters) or any(raw.dequantised for raw in inputs.raw)
+    return FollowedTrail(on_disk, steps, read_again, inputs.threads, writer_computes)
 
 
 @contextmanager
@@ -70,7 +78,7 @@ def write_and_check(
     # Several processes write whole shards each, and afterwards share the blocks of every pass.
     if folder_check and processes.size == 1:
         on_disk = writer.as_written()
-        trail = FollowedTrail(on_disk, steps.names, read_again=set(plan.ties.values()))
+        trail = followed_trail(on_disk, steps.names, set(plan.ties.values()), inputs)
         pace, tasks = trail.pace, folder_check.early_tasks(on_disk)
 
     with SourceCheck.watching(inputs, tensors.values(), is_first, pace) as source_check, ExitStack() as stack:

@@ -18,7 +18,7 @@ from porting.exporting.fitting import CONTEXT, fitted
 from porting.exporting.shape import Like, Shaped, To
 from porting.findings import Check, Input, TensorEntry
 from porting.inputs import Inputs, open_inputs
-from porting.jobs.checked_write import UNCHECKED, riding_along, spooling
+from porting.jobs.checked_write import UNCHECKED, followed_trail, riding_along, spooling
 from porting.jobs.common import SCANNED, output_path, protected, raise_if_failed
 from porting.jobs.outputs import earlier_model, sparing_licences
 from porting.jobs.source_check import SourceCheck
@@ -65,7 +65,7 @@ class _Export:
             file = GrowingFile(placed.path, placed.offset + placed.tensor.nbytes, 0)
             on_disk[placed.name] = stored(file, placed.offset, placed.tensor.dtype, placed.tensor.shape)
         names = [[placed.name for placed in step] for step in self.contents.steps]
-        return FollowedTrail(on_disk, names, read_again=set(names[0]) if self.hollow.ties else set())
+        return followed_trail(on_disk, names, set(names[0]) if self.hollow.ties else set(), self.planner.inputs)
 
     def _step_of_each_tensor(self, of_source: Steps) -> dict[str, int]:
         last = len(self.contents.steps) - 1

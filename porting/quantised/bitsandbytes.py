@@ -8,7 +8,7 @@ import torch
 from porting.errors import ShapeError
 from porting.quantised.codes import Bytes, LookedUp, Widened
 from porting.quantised.kind import NotExact, Parts, Quantisation, Restored
-from porting.quantised.scaled import Scaled
+from porting.quantised.scaled import KeptRow, Scaled
 from porting.rules.files import Config
 from porting.tensors import Constant, LazyTensor, Sum, dtype_name
 
@@ -21,7 +21,7 @@ def _scales_of_blocks(parts: Parts, state: Config) -> LazyTensor:
         return scales
     codes = LookedUp.of(scales.reshape((1, -1)), parts.take("weight.nested_quant_map"))
     spread = Scaled.of(codes, parts.take("weight.nested_absmax"), (1, state["nested_blocksize"]))
-    return Sum.of(spread, Constant(spread.shape, torch.float32, float(state["nested_offset"])))
+    return KeptRow.of(Sum.of(spread, Constant(spread.shape, torch.float32, float(state["nested_offset"]))))
 
 
 def _four_bits(parts: Parts) -> Restored:

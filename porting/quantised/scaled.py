@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 import torch
 
 from porting.errors import Damaged, ShapeError
 from porting.tensors import LazyTensor, Shape, join, new_block
+
+KEPT_VALUES = 1 << 18
 
 
 def _runs(first: int, stop: int, length: int) -> Iterator[tuple[int, int, int]]:
@@ -91,6 +94,28 @@ def _on_grid(factors: LazyTensor, grid: Shape, tile: Sequence[int], what: str) -
     if [n for n in factors.shape if n != 1] != [n for n in grid if n != 1]:
         raise ShapeError(f"tiles of {list(tile)} need {list(grid)} {what}, and it has {list(factors.shape)}")
     return factors.reshape(grid)
+
+
+@lru_cache(maxsize=16)
+def _kept_part(row: LazyTensor, first: int) -> torch.Tensor:
+    return row.read((0, first), (1, min(KEPT_VALUES, row.numel - first)))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class KeptRow(LazyTensor):
+    """Scales that are quantised themselves. Restoring the few of one block takes as many calls as its codes do."""
+
+    row: LazyTensor
+
+    @classmethod
+    def of(cls, row: LazyTensor) -> LazyTensor:
+        return cls(row.shape, row.dtype, row)
+
+    def fill(self, start: Shape, out: torch.Tensor) -> None:
+        begin, end = start[1], start[1] + out.shape[1]
+        for first in range(begin - begin % KEPT_VALUES, end, KEPT_VALUES):
+            low, high = max(begin, first), min(end, first + KEPT_VALUES)
+            out[:, low - begin : high - begin] = _kept_part(self.row, first)[:, low - first : high - first]
 
 
 def stacked(matrices: Sequence[LazyTensor]) -> LazyTensor:

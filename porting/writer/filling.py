@@ -89,7 +89,8 @@ def fill_in(tensors: Sequence[Placed], threads: int, trail: Trail, advance: Call
             while block := next_block():
                 placed, start, size, offset = block
                 trail.before_write(placed.name)
-                data = read(placed.name, placed.tensor, start, size, placed.scan)
+                with trail.turn:
+                    data = read(placed.name, placed.tensor, start, size, placed.scan)
                 written[placed.name].add(Span(offset, offset + len(data), zlib_ng.crc32(data)))
                 write_at(placed.path, data, offset)
                 trail.after_write(placed.name, placed.path, len(data))

@@ -6,6 +6,7 @@ import os
 import threading
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path, PurePath
 
 from porting.pace import Pace
@@ -30,6 +31,8 @@ class Trail:
         self._unflushed_bytes = 0
         self._unflushed_files: set[Path] = set()
         self._lock = threading.Lock()
+        self.turn: AbstractContextManager[object] = nullcontext()
+        """Held while a block is worked out."""
 
     def before_write(self, name: str) -> None:
         pass
@@ -67,9 +70,14 @@ class FollowedTrail(Trail):
     """Readers follow the writer step by step."""
 
     def __init__(
-        self, on_disk: Mapping[str, LazyTensor], steps: Sequence[Sequence[str]], read_again: Collection[str]
+        self,
+        on_disk: Mapping[str, LazyTensor],
+        steps: Sequence[Sequence[str]],
+        read_again: Collection[str],
+        threads: int,
+        writer_computes: bool,
     ) -> None:
-        """`read_again` are the tensors that the readers come back to at the end."""
+        """The readers come back to `read_again` at the end. A writer that only waits for the disk takes no turns."""
         super().__init__()
         self._on_disk = on_disk
         self._steps = steps
@@ -77,7 +85,9 @@ class FollowedTrail(Trail):
         self._step_of = {name: step for step, names in enumerate(steps) for name in names}
         self._passed: dict[PurePath, Coverage] = {}
         self.source_pages = SourcePages()
-        self.pace = Pace([sum(on_disk[name].nbytes for name in names) for names in steps], self._mark_passed)
+        self.pace = Pace([sum(on_disk[name].nbytes for name in names) for names in steps], self._mark_passed, threads)
+        if writer_computes:
+            self.turn = self.pace.turn
 
     def before_write(self, name: str) -> None:
         step = self._step_of[name]
