@@ -257,3 +257,10 @@ def test_merge_writes_a_pdparams_file(tmp_path):
     porting.merge(source, tmp_path / "whole.pdparams"), porting.merge(source, tmp_path / "whole")
     expected = {f"/{name}": tensor for name, tensor in weights(tmp_path / "whole").items()}
     assert same_weights(stored(tmp_path / "whole.pdparams"), expected)
+
+
+def test_a_sum_that_is_rounded_raises_no_false_alarm(tmp_path, out):
+    for seed, name in enumerate(("base", "delta")):
+        tiny(seed=seed).bfloat16().save_pretrained(tmp_path / name)
+    report = porting.export(tmp_path / "base", out, delta=tmp_path / "delta", to="meta")
+    assert report.check("logits").status == "passed"

@@ -131,7 +131,7 @@ def _notes(source: Plan, hollow: Plan) -> list[str]:
     assert hollow.checkpoint.dialect
     for key in hollow.checkpoint.dialect.facts:
         if (fact := hollow.facts.get(key)) and fact.basis is Basis.ASSUMED:
-            notes.append(f"The files hold SOURCE's model only where {key} is {fact.value}: {fact.how}.")
+            notes.append(f"The files do not record {key}. They hold SOURCE's model where it is {fact.value}.")
     return notes
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import torch
@@ -84,7 +84,7 @@ class Sum(LazyTensor):
     def cast(self, dtype: torch.dtype) -> LazyTensor:
         # torch adds 16-bit values in float32 and rounds once, so such a sum needs no wide copy.
         if self.base.dtype == self.other.dtype == dtype and self.scale == 1:
-            return replace(self, dtype=dtype)
+            return self if dtype == self.dtype else Sum(self.shape, dtype, self.base, self.other)
         return super().cast(dtype)
 
     def fill(self, start: Shape, out: torch.Tensor) -> None:
@@ -97,7 +97,7 @@ class Sum(LazyTensor):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class WithDelta(Sum):
-    """A base plus its delta. The checks know it by its class, and run the two side by side."""
+    """A base plus its delta. The checks know it by its class, and run the two side by side until it is rounded."""
 
     def transpose(self, first: int = 0, second: int = 1) -> LazyTensor:
         return self.of(self.base.transpose(first, second), self.other.transpose(first, second)).cast(self.dtype)
