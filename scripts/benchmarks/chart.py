@@ -4,7 +4,7 @@ from matplotlib.figure import Figure
 
 
 def draw(rows, path):
-    figure = Figure(figsize=(10, 4.4), layout="constrained")
+    figure = Figure(figsize=(10, 1 + 0.3 * len(rows)), layout="constrained")
     speed, memory = figure.subplots(1, 2, sharey=True)
     places = range(len(rows))
     for shift, key, label in ((-0.2, "default", "default run"), (0.2, "unchecked", "--no-verify")):
