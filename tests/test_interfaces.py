@@ -112,7 +112,8 @@ def test_progress_counts_every_byte(out):
 
 
 def test_the_typed_options_are_the_real_ones(out):
-    typed = options.PortOptions.__optional_keys__ | options.MergeOptions.__optional_keys__
+    commands = (options.PortOptions, options.MergeOptions, options.ExportOptions, options.DiffOptions)
+    typed = {key for command in commands for key in command.__optional_keys__}
     assert typed == {field.name for field in dataclasses.fields(options.Options)}
     with pytest.raises(TypeError, match="Did you mean dtype"):
         porting.port(SOURCE, out, dtyp="bf16")
