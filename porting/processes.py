@@ -29,6 +29,9 @@ class ProcessGroup:
         """Every process's value."""
         return [value]
 
+    def wait_for_all(self) -> None:
+        self.gather(None)
+
     def own_share(self, items: Sequence[Item]) -> Sequence[Item]:
         return items[self.rank :: self.size]
 

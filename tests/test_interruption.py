@@ -167,6 +167,24 @@ def test_three_processes_write_the_bytes_of_one(tmp_path, out, launcher):
     assert contents(out) == contents(tmp_path / "alone")
 
 
+SLOW_READER = """
+import os, time
+read = os.preadv
+def preadv(*arguments):
+    if os.environ.get('RANK') == '2':
+        time.sleep(0.03)
+    return read(*arguments)
+os.preadv = preadv
+"""
+
+
+@pytest.mark.slow
+def test_the_output_does_not_move_while_a_slower_process_checks_it(tmp_path, out):
+    run = launch(tmp_path, "torchrun", SOURCE, out, "--dtype", "fp16", sitecustomize=SLOW_READER)
+    assert run.returncode == 0, run.stderr[-3000:]
+    assert porting.verify(out).ok
+
+
 @pytest.mark.slow
 def test_a_process_that_dies_fails_the_job_with_no_output(tmp_path, out):
     run = launch(tmp_path, "torchrun", SOURCE, out, sitecustomize=HOOK % "os.environ['RANK'] == '2' and os._exit(9)")

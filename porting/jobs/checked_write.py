@@ -94,4 +94,5 @@ def write_and_check(
             loaded = folder_check.loaded(LocalFolder(staging.folder)) if folder_check else None
             source_result = source_check.result() if is_first else []
         checks = [*source_result, SCANNED, *loaded.checks()] if loaded else [UNCHECKED]
+    processes.wait_for_all()  # the first is about to move the folder that the others read
     return checks, len(writer.resumed)
