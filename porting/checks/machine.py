@@ -12,6 +12,7 @@ from itertools import accumulate
 import torch
 
 from porting.errors import BadInput, cause_of
+from porting.forward.meeting import Meeting, Seat
 from porting.options import Options
 from porting.pace import Pace, Reader
 from porting.plan.steps import Steps
@@ -27,19 +28,22 @@ class Following:
     step_by_name: Mapping[str, int]
     threads: int
     """This task's share."""
+    meeting: Meeting
 
 
 _following: ContextVar[Following | None] = ContextVar("following", default=None)
 """Set in a thread whose task keeps pace with others."""
 
 
-def reach(names: Iterable[str]) -> None:
+def reach(names: Iterable[str], seat: Seat | None = None) -> None:
     """Call this before the tensors with these names are read."""
     following = _following.get()
     if following is None:
         return
     steps = {following.step_by_name[name] for name in names if name in following.step_by_name}
     for step in sorted(steps):
+        if seat:
+            seat.meeting.move(seat, step)
         following.reader.wait_for(step)
 
 
@@ -57,9 +61,10 @@ def _follow(task: Task, following: Following) -> None:
 def side_by_side(tasks: Sequence[Task], pace: Pace, step_by_name: Mapping[str, int], threads: int) -> Iterator[None]:
     """The tasks run while the block does, each in a thread, and are finished after it."""
     with worker_pool(len(tasks) or 1) as pool:
+        meeting = Meeting()
         readers = [pace.new_reader() for _ in tasks]
         running = [
-            pool.submit(_follow, task, Following(reader, step_by_name, -(-threads // len(tasks))))
+            pool.submit(_follow, task, Following(reader, step_by_name, -(-threads // len(tasks)), meeting))
             for task, reader in zip(tasks, readers)
         ]
         try:
@@ -103,6 +108,11 @@ class Machine:
     def turn(self) -> AbstractContextManager[object]:
         following = _following.get()
         return following.reader.pace.turn if following else nullcontext()
+
+    def seat(self, weights: Iterable[LazyTensor]) -> AbstractContextManager[Seat | None]:
+        """A block that is shared stays in the processor's memory, where its overlays are added."""
+        following = _following.get()
+        return following.meeting.seat(weights) if following and self.device.type == "cpu" else nullcontext()
 
     def run_together(self, tasks: Sequence[Task], steps: Steps, stage: str) -> None:
         """On tensors that are all there. Several processes must keep one order, so they leave the tasks for later."""

@@ -9,6 +9,7 @@ import torch
 
 from porting.plan import Plan
 from porting.tensors import (
+    Amended,
     LazyTensor,
     MeanRow,
     Normalised,
@@ -41,10 +42,9 @@ def is_rounding(exact: torch.Tensor, written: torch.Tensor) -> bool:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Unrounded(LazyTensor):
+class Unrounded(Amended):
     """The exact value wherever the written one is its rounding. Any other written value stays, and so shows."""
 
-    base: LazyTensor
     written: LazyTensor
 
     @classmethod
@@ -58,8 +58,7 @@ class Unrounded(LazyTensor):
     def select(self, index: int, axis: int = 0) -> LazyTensor:
         return self.of(self.base.select(index, axis), self.written.select(index, axis))
 
-    def fill(self, start: Shape, out: torch.Tensor) -> None:
-        self.base.fill(start, out)
+    def amend(self, start: Shape, out: torch.Tensor) -> None:
         written = self.written.read(start, tuple(out.shape))
         mask = where_rounded(out, written)
         if mask is not None:

@@ -53,11 +53,14 @@ class Run:
     def again(self, batch: Batch, tries_idle_weights: bool = False, jitter: float = 0) -> Trace:
         machine = self._machine
         advance = machine.progress(self._stage, sum(weight.nbytes for weight in set(self.weights.tensors.values())))
-        products = Products(machine.device, machine.workers, machine.processes, advance, machine.turn)
-        return self._compute(batch, ForwardPass(products, tries_idle_weights, self._tied_rows, self._reach, jitter))
+        with machine.seat(self.weights.tensors.values()) as seat:
 
-    def _reach(self, name: str) -> None:
-        reach(self.weights.origins.get(name, [name]))
+            def reach_origins(name: str) -> None:
+                reach(self.weights.origins.get(name, [name]), seat)
+
+            products = Products(machine.device, machine.workers, machine.processes, advance, machine.turn, seat)
+            forward_pass = ForwardPass(products, tries_idle_weights, self._tied_rows, reach_origins, jitter)
+            return self._compute(batch, forward_pass)
 
 
 def _same_batch(first: Batch, second: Batch) -> bool:

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 
 import torch
 
+from porting.forward.meeting import ProductOrder, Seat, amendments, foundation
 from porting.processes import ProcessGroup
 from porting.tensors import Adapted, Joined, LazyTensor, WithDelta, Workers, converted
 
@@ -47,6 +48,7 @@ class Products:
         processes: ProcessGroup,
         advance: Callable[[LazyTensor], None],
         turn: AbstractContextManager[object],
+        seat: Seat | None = None,
     ) -> None:
         """`advance` hears of each matrix that was multiplied. Several processes share the blocks of one pass."""
         self._processes = processes
@@ -54,6 +56,7 @@ class Products:
         self._workers = workers
         self._advance = advance
         self._turn = turn
+        self._seat = seat
 
     def _widened(self, values: torch.Tensor) -> torch.Tensor:
         values = values.to(self.device)
@@ -85,24 +88,49 @@ class Products:
             return torch.cat([self.linear(inputs, part) for part in weight.parts], -1)
         if inputs.shape[-1] != weight.shape[1]:
             raise ValueError(f"inputs of width {inputs.shape[-1]} do not fit a matrix of shape {list(weight.shape)}")
-        with self._turn:
-            outputs = self._by_blocks(inputs.flatten(0, -2) if inputs.ndim > 1 else inputs[None], weight)
+        shape = (*inputs.shape[:-1], weight.shape[0])
+        if not inputs.numel():
+            return inputs.new_zeros(shape, dtype=torch.float32)
+        order = ProductOrder(inputs.reshape(-1, weight.shape[1]).float().contiguous(), weight)
+        if orders := self._seat.meeting.place(self._seat, order) if self._seat else [order]:
+            self._fill(orders)
+        outputs = order.outputs.result()
         self._advance(weight)
-        return outputs.view(*inputs.shape[:-1], weight.shape[0])
+        return outputs.view(shape)
 
-    def _by_blocks(self, inputs: torch.Tensor, weight: LazyTensor) -> torch.Tensor:
-        inputs = inputs.float().contiguous()
-        outputs = inputs.new_zeros(len(inputs), weight.shape[0])
+    def _fill(self, orders: list[ProductOrder]) -> None:
+        try:
+            with self._turn:
+                results = self._by_blocks(orders)
+        except BaseException as error:
+            for order in orders:
+                order.outputs.set_exception(error)
+            raise
+        for order, outputs in results.items():
+            order.outputs.set_result(outputs)
+
+    def _by_blocks(self, orders: list[ProductOrder]) -> dict[ProductOrder, torch.Tensor]:
+        shared = foundation(orders[0].weight) if len(orders) > 1 else orders[0].weight
+        plain = [order for order in orders if order.weight is shared]
+        amended = [order for order in orders if order.weight is not shared]
+        outputs = {order: order.inputs.new_zeros(len(order.inputs), shared.shape[0]) for order in orders}
 
         def multiply(rows: slice) -> None:
-            outputs[:, rows] = _product(inputs, self._block(weight, rows))
+            block = self._block(shared, rows)
+            for order in plain:
+                outputs[order][:, rows] = _product(order.inputs, block)
+            for order in amended:
+                own_block = block if order is amended[-1] else block.clone()
+                for amendment in amendments(order.weight):
+                    amendment.amend((rows.start, 0), own_block)
+                outputs[order][:, rows] = _product(order.inputs, own_block)
 
-        ranges = _row_ranges(weight) if len(inputs) else []
+        ranges = _row_ranges(shared)
         if len(ranges) == 1:
             multiply(ranges[0])
             return outputs
         self._workers.each(multiply, self._processes.own_share(ranges))
-        return self._processes.summed(outputs)
+        return {order: self._processes.summed(values) for order, values in outputs.items()}
 
     def _block(self, weight: LazyTensor, rows: slice) -> torch.Tensor:
         part = weight.narrow(0, rows.start, rows.stop - rows.start)

@@ -1,7 +1,7 @@
 """Lazy tensors: a shape, a dtype, and a way to read any block."""
 
 from porting.tensors.blocks import blocks, equal
-from porting.tensors.computed import Adapted, Constant, Identity, InMemory, MeanRow, Normalised, Sum, WithDelta
+from porting.tensors.computed import Adapted, Amended, Constant, Identity, InMemory, MeanRow, Normalised, Sum, WithDelta
 from porting.tensors.copies import Agreed, Master, same_bits, same_but_for_rounding
 from porting.tensors.joining import Joined, join, paste
 from porting.tensors.lazy import LazyTensor, Shape, dtype_name, finite, walk
@@ -12,6 +12,7 @@ from porting.tensors.threads import Workers, single_threaded, worker_pool
 __all__ = [
     "Adapted",
     "Agreed",
+    "Amended",
     "Constant",
     "Crc",
     "Identity",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -10,7 +11,6 @@ import torch
 from porting.errors import ShapeError
 from porting.tensors.blocks import blocks
 from porting.tensors.lazy import LazyTensor, Shape, finite, overflow
-from porting.tensors.memory import converted
 
 
 def _window(start: Shape, out: torch.Tensor) -> tuple[slice, ...]:
@@ -68,10 +68,24 @@ class Normalised(LazyTensor):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Sum(LazyTensor):
-    """`base + scale * other`, rounded once."""
+class Amended(LazyTensor):
+    """Its base's values, changed in place. So whoever holds a block of the base need not read that again."""
 
     base: LazyTensor
+
+    @abstractmethod
+    def amend(self, start: Shape, out: torch.Tensor) -> None:
+        """Turn the base's block in `out` into ours."""
+
+    def fill(self, start: Shape, out: torch.Tensor) -> None:
+        self.base.cast(self.dtype).fill(start, out)
+        self.amend(start, out)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Sum(Amended):
+    """`base + scale * other`, rounded once."""
+
     other: LazyTensor
     scale: float = 1
 
@@ -87,9 +101,8 @@ class Sum(LazyTensor):
             return self if dtype == self.dtype else Sum(self.shape, dtype, self.base, self.other)
         return super().cast(dtype)
 
-    def fill(self, start: Shape, out: torch.Tensor) -> None:
+    def amend(self, start: Shape, out: torch.Tensor) -> None:
         size = tuple(out.shape)
-        self.base.cast(self.dtype).fill(start, out)
         out.add_(self.other.read(start, size), alpha=self.scale)
         if not finite(out) and finite(self.base.read(start, size)) and finite(self.other.read(start, size)):
             raise overflow(self.dtype)
@@ -107,25 +120,27 @@ class WithDelta(Sum):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Adapted(LazyTensor):
+class Adapted(Amended):
     """`base + scale * up @ down` in float32. With `lengths` (DoRA), each row is then scaled to its length."""
 
-    base: LazyTensor
     up: LazyTensor
     down: LazyTensor
     scale: float
     lengths: LazyTensor | None = None
 
     def fill(self, start: Shape, out: torch.Tensor) -> None:
+        if self.lengths is None or out.shape[1] == self.shape[1]:
+            super().fill(start, out)
+            return
+        whole_rows = self.read((start[0], 0), (len(out), self.shape[1]))
+        out.copy_(whole_rows.narrow(1, start[1], out.shape[1]))
+
+    def amend(self, start: Shape, out: torch.Tensor) -> None:
+        """With `lengths`, the block must have whole rows."""
         (row, column), (height, width) = start, out.shape
-        first, count = (column, width) if self.lengths is None else (0, self.shape[1])
         rank = self.down.shape[0]
         up = self.up.read((row, 0), (height, rank)).float()
-        down = self.down.read((0, first), (rank, count)).float()
-        if self.lengths is None:
-            self.base.cast(self.dtype).fill(start, out)
-            out.addmm_(up, down, alpha=self.scale)
-            return
-        merged = converted(self.base.read((row, 0), (height, count)), torch.float32).addmm_(up, down, alpha=self.scale)
-        merged *= (self.lengths.read((row,), (height,)).float() / merged.norm(dim=1))[:, None]
-        out.copy_(merged[:, column : column + width])
+        down = self.down.read((0, column), (rank, width)).float()
+        out.addmm_(up, down, alpha=self.scale)
+        if self.lengths is not None:
+            out *= (self.lengths.read((row,), (height,)).float() / out.norm(dim=1))[:, None]
