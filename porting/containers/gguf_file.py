@@ -23,7 +23,7 @@ PLAIN_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat1
 USUAL_ALIGNMENT = 32
 READ_BYTES = 1 << 20
 MOST_ITEMS = 10_000_000
-VALUES_AT_ONCE = 1 << 18
+VALUES_AT_ONCE = 1 << 19
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -36,13 +36,14 @@ class GgmlBlocks(LazyTensor):
     def fill(self, start: Shape, out: torch.Tensor) -> None:
         import gguf
 
+        # `gguf.dequantize` would go through the rows sixteen at a time, and copy each result again.
+        block_type = getattr(gguf.quants, self.kind.name)
+        block_type.init_grid()
         codes = self.codes.narrow(0, start[0], len(out)).read().numpy()
         step = VALUES_AT_ONCE // self.shape[1]
         for first in range(0, len(codes), step):
-            part = codes[first : first + step]
-            # As one row, since the package goes through rows sixteen at a time.
             with np.errstate(all="ignore"):
-                values = torch.from_numpy(gguf.dequantize(part.reshape(1, -1), self.kind)).view(len(part), -1)
+                values = torch.from_numpy(block_type.dequantize_blocks(codes[first : first + step]))
             out[first : first + step] = values.narrow(1, start[1], out.shape[1])
 
 
