@@ -66,7 +66,8 @@ class Like:
             raise BadInput("--like takes the ranks from its checkpoint. To choose them, use --to.")
         assert options.like
         self._options = options
-        self._template = Template(open_inputs(options.like, Options(), names_stay=True, reads_values=False))
+        inputs = open_inputs(options.like, Options(), names_stay=True, reads_values=False)
+        self._template = Template(inputs, options.trust_remote_code)
         base = self._template.inputs.base
         assert base.dialect
         self._facts = {

@@ -14,7 +14,8 @@ import torch
 from porting.containers import kind_of, read_file
 from porting.containers.numpy_files import read_npy
 from porting.containers.safetensors_file import LABELS, header_for, read_safetensors
-from porting.errors import BadInput, reading
+from porting.errors import BadInput, reading, some
+from porting.exporting.harmless import unknown_names
 from porting.files.kinds import may_hold_weights
 from porting.inputs import Inputs
 from porting.sources.fsdp import open_distributed
@@ -43,23 +44,10 @@ def _without_optimizer(saved: Any) -> Any:
     return copy.copy(saved) if isinstance(saved, LazyTensor) else saved
 
 
-def _distributed_frames(folder: Folder) -> dict[str, Frame]:
-    checkpoint, saved = open_distributed(folder), DistributedFrames()
-    for key in checkpoint.paths:
-        if OPTIMIZER_KEY.match(key):
-            continue
-        if key not in checkpoint.shapes:
-            extent = checkpoint.extent(key)
-            saved.add_value(extent.name, key, [extent.content()])
-            continue
-        for corner, chunk in checkpoint.pieces(key):
-            saved.add_chunk(chunk.file.name, key, checkpoint.shapes[key], corner, chunk)
-    return saved.frames()
-
-
 @dataclass
 class Template:
     inputs: Inputs
+    is_trusted: bool
 
     def __post_init__(self) -> None:
         base = self.inputs.base
@@ -92,12 +80,34 @@ class Template:
 
         return {name: tensor for name, tensor in tensors.items() if is_weight(tensor)}
 
+    def _pickled_again(self, saved: Any, file: File, stem: str = "archive") -> Frame:
+        """A plain copy could hold calls that leave no trace in what was read."""
+        if not self.is_trusted and (names := sorted(set(unknown_names(saved)))):
+            raise BadInput(
+                f"{file}: loading it would run {some(names, 3)}, and so would loading the export. Use --to, or "
+                "--trust-remote-code if you trust the template."
+            )
+        return torch_frame(saved, stem)
+
+    def _distributed_frames(self, folder: Folder) -> dict[str, Frame]:
+        checkpoint, saved = open_distributed(folder), DistributedFrames()
+        for key in checkpoint.paths:
+            if OPTIMIZER_KEY.match(key):
+                continue
+            if key not in checkpoint.shapes:
+                extent = checkpoint.extent(key)
+                saved.add_value(extent.name, key, self._pickled_again(read_file(extent), extent))
+                continue
+            for corner, chunk in checkpoint.pieces(key):
+                saved.add_chunk(chunk.file.name, key, checkpoint.shapes[key], corner, chunk)
+        return saved.frames()
+
     def _frame(self, file: File, places: set[tuple[File, int]]) -> Frame:
         if file.path.suffix == ".npy":
             return npy_frame(file.path.stem, read_npy(file))
         match kind_of(file):
             case "torch":
-                return torch_frame(_without_optimizer(read_file(file)), file.path.stem)
+                return self._pickled_again(_without_optimizer(read_file(file)), file, file.path.stem)
             case "paddle":
                 return paddle_frame(read_file(file))
             case "mindspore":
@@ -122,9 +132,11 @@ class Template:
             with reading(folder, "a checkpoint that can be copied"):
                 for file in folder.files(sorted(names | {found[0] for found in folder.files_like(NEEDED_TO_LOAD)})):
                     if file.name == ".metadata":
-                        own |= _distributed_frames(folder)
+                        own |= self._distributed_frames(folder)
                     elif file.path in weight_files or file.name == "common.pt":
                         own[file.name] = self._frame(file, places)
+                    elif file.path.suffix == ".pt":
+                        own[file.name] = self._pickled_again(read_file(file), file, file.path.stem)
                     else:
                         own[file.name] = [file.content()]
             frames |= {self.name_of(home / name): frame for name, frame in own.items()}
