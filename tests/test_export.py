@@ -264,3 +264,38 @@ def test_a_sum_that_is_rounded_raises_no_false_alarm(tmp_path, out):
         tiny(seed=seed).bfloat16().save_pretrained(tmp_path / name)
     report = porting.export(tmp_path / "base", out, delta=tmp_path / "delta", to="meta")
     assert report.check("logits").status == "passed"
+
+
+LLAMA_3_2 = {"rope_type": "llama3", "factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LLAMA_3_2 |= {"original_max_position_embeddings": 8192}
+
+
+@pytest.mark.parametrize("scaling", [LLAMA_3_2, {"rope_type": "linear", "factor": 4.0}])
+def test_a_rope_factor_that_megatron_would_ignore_must_be_confirmed(scaling, tmp_path, out):
+    source, factor = tmp_path / "model", int(scaling["factor"])
+    tiny(rope_parameters=scaling | {"rope_theta": 1e4}, max_position_embeddings=16384).save_pretrained(source)
+    with pytest.raises(porting.BadInput, match=f"wrong model.* --set rope_factor={factor}"):
+        porting.export(source, out, to="megatron")
+    with pytest.raises(porting.BadInput, match=f"SOURCE's factor, which is {factor}"):
+        porting.export(source, out, to="megatron", set={"rope_factor": 8})
+    assert not out.exists()
+    assert porting.export(source, out, to="megatron", set={"rope_factor": factor}).logits_were_compared
+    assert porting.port(out, tmp_path / "back", reference=source).ok
+
+
+class Call:
+    def __reduce__(self):
+        return os.getcwd, ()
+
+
+@pytest.mark.parametrize("to", ["megatron", "megatron-dist"])
+def test_a_templates_calls_do_not_pass_into_the_export(to, model, tmp_path, out):
+    template = tmp_path / "template"
+    porting.export(model, template, to=to)
+    (template / "port_report.json").unlink()
+    file = next(template.rglob("*.pt"))
+    torch.save(torch.load(file, weights_only=False) | {"rng_state": [Call()]}, file)
+    with pytest.raises(porting.BadInput, match=f"{file.name}: loading it would run posix.getcwd"):
+        porting.export(model, out, like=template)
+    assert not out.exists()
+    assert porting.export(model, out, like=template, trust_remote_code=True).ok

@@ -56,12 +56,15 @@ def loading(order: Order, args: Any) -> str:
     words = "--load OUTPUT --finetune --tokenizer-type HuggingFaceTokenizer --tokenizer-model OUTPUT"
     if order.format == "megatron-dist":
         words += " --dist-ckpt-strictness log_unexpected"
-    loading = f"Load it with Megatron-LM's arguments: {words} {megatron_args.flags(args)}"
-    if rope_kind(order) == "linear" or args.get("rope_scaling_factor", 8) != 8:
-        return (
-            f"Megatron 0.16 does not pass this RoPE factor on to its model, so check that your release does. {loading}"
-        )
-    return loading
+    return f"Load it with Megatron-LM's arguments: {words} {megatron_args.flags(args)}"
+
+
+def ignores_rope_factor(order: Order) -> str | None:
+    if rope_kind(order) == "linear":
+        return "Megatron-LM 0.16 reads a linear factor and does not apply it"
+    if rope_kind(order) == "llama3" and order["rope_scaling"]["factor"] != 8:
+        return "Megatron-LM 0.16 reads the factor and applies 8"
+    return None
 
 
 def target(dialect: Dialect, *architectures: str) -> Target:
@@ -83,6 +86,7 @@ def target(dialect: Dialect, *architectures: str) -> Target:
         spelled,
         megatron_args.padded_vocabulary,
         variants={"transformer_impl": ("local", "transformer_engine")},
+        ignores_rope_factor=ignores_rope_factor,
     )
 
 

@@ -42,12 +42,14 @@ def mistral_params(order: Order) -> dict[str, Any]:
 
 
 def llama_loading(order: Order, params: Any) -> str:
-    loading = (
-        f"Load it with llama-models: Llama3.build('OUTPUT', ...) under torchrun --nproc_per_node {order.tensor_ranks}."
-    )
-    if rope_kind(order) == "llama3" and (factor := order["rope_scaling"]["factor"]) != 8:
-        loading += f" Its code scales RoPE by 8, as for its own release of this size. Set it to {factor:g}."
-    return loading
+    ranks = order.tensor_ranks
+    return f"Load it with llama-models: Llama3.build('OUTPUT', ...) under torchrun --nproc_per_node {ranks}."
+
+
+def ignores_rope_factor(order: Order) -> str | None:
+    if rope_kind(order) == "llama3" and order["rope_scaling"]["factor"] != 8:
+        return "params.json has no place for the factor, and llama-models applies 8"
+    return None
 
 
 LLAMA = Target(
@@ -57,6 +59,7 @@ LLAMA = Target(
     llama_params,
     llama_loading,
     divided=lambda order: counts(order, "vocab_size"),
+    ignores_rope_factor=ignores_rope_factor,
 )
 MISTRAL = Target(
     ("meta",),

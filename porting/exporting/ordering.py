@@ -20,6 +20,7 @@ from porting.tensors import dtype_name
 from porting.writer.frames import Frame
 
 EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
+ROPE_FACTOR = "rope_factor"
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,8 @@ def form_named(name: str) -> Form:
 
 
 def variant_keys(form: Form) -> set[str]:
-    return {key for target in maps.offered(Target) if form.name in target.formats for key in target.variants}
+    targets = [target for target in maps.offered(Target) if form.name in target.formats]
+    return {ROPE_FACTOR, *(key for target in targets for key in target.variants)}
 
 
 def _targets_for(architecture: str) -> list[Target]:
@@ -88,6 +90,18 @@ def _variants(target: Target, options: Options) -> dict[str, str]:
     return variants
 
 
+def _require_rope_factor_applied(target: Target, order: Order, options: Options) -> None:
+    """Our check reads the files as they are meant, so it cannot see what the framework's code passes over."""
+    factor, confirmed = (order["rope_scaling"] or {}).get("factor", 1), options.set.get(ROPE_FACTOR)
+    if confirmed is not None and confirmed != factor:
+        raise BadInput(f"--set {ROPE_FACTOR}={confirmed} can only confirm SOURCE's factor, which is {factor:g}.")
+    if confirmed is None and (instead := target.ignores_rope_factor(order)):
+        raise BadInput(
+            f"--to {order.format}: SOURCE scales RoPE by {factor:g}, but {instead}. That gives a wrong model with no "
+            f"error. If the code that will load it applies {factor:g}, say so with --set {ROPE_FACTOR}={factor:g}."
+        )
+
+
 def ordered(form: Form, plan: Plan, options: Options) -> Ordered:
     architecture = plan.architecture
     target = _target(form, architecture.name)
@@ -101,6 +115,7 @@ def ordered(form: Form, plan: Plan, options: Options) -> Ordered:
     )
     with map_code("described an export"):
         _require_even_split(form, target, order)
+        _require_rope_factor_applied(target, order, options)
         blueprint = blueprint_of(plan, target, order)
         loading = target.loading(order, blueprint.settings)
     return Ordered(form.frames(blueprint), loading)

@@ -49,6 +49,8 @@ class Target:
     padded_vocabulary: Callable[[Order], int] = lambda order: order["vocab_size"]
     variants: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """Keys for --set, each with its values. The first is the default."""
+    ignores_rope_factor: Callable[[Order], str | None] = lambda order: None
+    """What the framework does instead, where it would load the files and silently scale RoPE otherwise."""
 
 
 @dataclass(frozen=True)
