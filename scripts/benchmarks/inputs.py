@@ -134,6 +134,9 @@ def to_megatron(folder, billions):
     write_folder(folder, llama(billions), torch.bfloat16)
 
 
+to_megatron_bare = to_megatron
+
+
 def to_mindspore(folder, billions):
     write_folder(folder, llama(billions), torch.float16)
 

@@ -15,6 +15,11 @@ ENVIRONMENTS = {
     "mindspore-and-transformers": [TORCH, "mindspore==2.7.2 numpy<2 transformers==5.27.1"],
     "paddle": ["paddlepaddle==3.3.1 numpy<2 setuptools"],
     "transformers-5": [TORCH, "transformers==5.27.1 accelerate==1.16.0 peft==0.22.0 gguf==0.19.0 sentencepiece"],
+    "megatron": [
+        TORCH,
+        "transformers==5.27.1 accelerate==1.16.0 einops psutil six requests",
+        "--no-deps megatron-core==0.16.1",
+    ],
     "quantisers": [TORCH, "transformers==5.27.1 peft==0.22.0 bitsandbytes==0.51.0 compressed-tensors==0.21.0"],
 }
 
@@ -35,6 +40,7 @@ class Job:
 ZERO = "-m deepspeed.utils.zero_to_torch {i} {o} --dtype bf16"
 FASTCHAT = "{fastchat} --base-model-path {i}/base --delta-path {i}/delta --target-model-path {o}"
 ACCELERATE = "-m accelerate.commands.merge {i}/pytorch_model_fsdp_0 {o}"
+TO_MEGATRON = "export {i} {o} --to megatron --tensor-parallel 2"
 JOBS = {
     "zero3": Job("ZeRO-3, 8 ranks, to bf16", "{i} {o} --dtype bf16", "deepspeed", ZERO, needed_for_each_byte=2),
     "zero2": Job("ZeRO-2, 8 ranks, to bf16", "{i} {o} --dtype bf16", "deepspeed", ZERO, largest=2.5),
@@ -51,11 +57,9 @@ JOBS = {
     "fp8": Job("FP8", "{i} {o}", "quantisers", "{peers} fp8 {i} {o}"),
     "nf4": Job("NF4 with an adapter", "{i}/base {o} --lora {i}/lora", "quantisers", "{peers} nf4 {i} {o}"),
     "q4_k_m": Job("GGUF Q4_K_M", "{i} {o} --dtype bf16", "transformers-5", "{peers} gguf {i} {o}"),
-    "to_megatron": Job(
-        "Export to Megatron, 2 ranks",
-        "export {i} {o} --to megatron --tensor-parallel 2",
-        "transformers-5",
-        "{peers} to_megatron {i} {o}",
+    "to_megatron": Job("Export to Megatron, 2 ranks", TO_MEGATRON, "megatron", "{peers} to_megatron {i} {o}"),
+    "to_megatron_bare": Job(
+        "The same, against torch alone", TO_MEGATRON, "transformers-5", "{peers} to_megatron_bare {i} {o}"
     ),
     "to_mindspore": Job(
         "Export to MindSpore",

@@ -215,7 +215,7 @@ def _megatrons_share(model, rank):
     return {f"{name}.weight": tensor for name, tensor in share.items()}
 
 
-def to_megatron(source, output):
+def _save_ranks(source, output, state_of):
     import torch
     import transformers
 
@@ -223,7 +223,50 @@ def to_megatron(source, output):
     for rank in range(2):
         folder = output / f"release/mp_rank_{rank:02d}"
         folder.mkdir(parents=True)
-        torch.save({"model": _megatrons_share(model, rank)}, folder / "model_optim_rng.pt")
+        torch.save({"model": state_of(model, rank)}, folder / "model_optim_rng.pt")
+
+
+def to_megatron_bare(source, output):
+    _save_ranks(source, output, _megatrons_share)
+
+
+def _megatrons_state(model, rank):
+    """As Megatron's own converter does: one process plays each rank in turn, and initialises no weight."""
+    import torch
+    from megatron.core import parallel_state
+    from megatron.core.models.gpt import GPTModel
+    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+    from megatron.core.transformer import TransformerConfig
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=rank, world_size=2)
+    parallel_state.initialize_model_parallel(2, create_gloo_process_groups=False)
+    theirs = model.config
+    config = TransformerConfig(
+        num_layers=theirs.num_hidden_layers,
+        hidden_size=theirs.hidden_size,
+        ffn_hidden_size=theirs.intermediate_size,
+        num_attention_heads=theirs.num_attention_heads,
+        num_query_groups=theirs.num_key_value_heads,
+        gated_linear_unit=True,
+        add_bias_linear=False,
+        normalization="RMSNorm",
+        params_dtype=torch.bfloat16,
+        tensor_model_parallel_size=2,
+        use_cpu_initialization=True,
+        perform_initialization=False,
+    )
+    layer = get_gpt_layer_local_spec(normalization="RMSNorm")
+    built = GPTModel(config, layer, theirs.vocab_size, theirs.max_position_embeddings, position_embedding_type="none")
+    built.bfloat16().load_state_dict(_megatrons_share(model, rank), strict=False)
+    state = built.state_dict_for_save_checkpoint()
+    torch.distributed.destroy_process_group()
+    parallel_state.destroy_model_parallel()
+    return state
+
+
+def to_megatron(source, output):
+    _save_ranks(source, output, _megatrons_state)
 
 
 def to_mindspore(source, output):
