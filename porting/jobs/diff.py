@@ -63,7 +63,8 @@ def _planned(inputs: Inputs, with_tokenizer: bool) -> Plan:
 def _plans(sides: list[Inputs], writes: bool) -> list[Plan] | None:
     """None where no config is known and the two have the same names anyway. One side's config serves both."""
     first, second = sides
-    if not any(map(_has_settings, sides)) and first.base.dialect is second.base.dialect and not writes:
+    is_config_known = any(map(_has_settings, sides)) or first.options.set
+    if not is_config_known and first.base.dialect is second.base.dialect and not writes:
         return None
     plans: dict[int, Plan] = {}
     for inputs in sorted(sides, key=_has_settings, reverse=True):
