@@ -7,7 +7,7 @@ import sys
 from dataclasses import dataclass
 from functools import partial
 
-from jobs import ENVIRONMENTS, JOBS
+from jobs import ENVIRONMENTS, JOBS, NEWER_THAN_BASELINE
 from timing import (
     HERE,
     PORT,
@@ -79,7 +79,7 @@ def _against_peer(name, billions, options):
         "unchecked": partial(run_afresh, [*line, "--no-verify"], ours, source),
         "peer": partial(run_afresh, peer, theirs, source, os.environ | {"DS_ACCELERATOR": "cpu"}),
     }
-    if options.baseline and is_last_size:
+    if options.baseline and is_last_size and name not in NEWER_THAN_BASELINE:
         earlier = os.environ | {"PYTHONPATH": str(options.baseline)}
         sides = {"baseline": partial(run_afresh, [*line, "--no-verify"], ours, source, earlier), **sides}
     usages = medians(sides, options.rounds)

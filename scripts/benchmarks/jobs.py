@@ -68,3 +68,14 @@ JOBS = {
         "{peers} to_mindspore {i} {o}",
     ),
 }
+NEWER_THAN_BASELINE = (
+    "megatron_moe",
+    "qwen1",
+    "fp8",
+    "nf4",
+    "q4_k_m",
+    "to_megatron",
+    "to_megatron_bare",
+    "to_mindspore",
+)
+"""0.1.0 cannot do these."""
