@@ -71,8 +71,10 @@ def write_and_check(
     inputs, is_first = planner.inputs, processes.rank == 0
     tensors = {name: planned.stored for name, planned in plan.tensors.items()}
     writer = ShardWriter(tensors, staging, inputs, processes)
-    checked_plan = plan if inputs.options.reference else with_rounded_codes(plan)  # a reference may have exact values
-    folder_check = FolderCheck(planner, checked_plan, evaluator) if evaluator else None
+    folder_check = None
+    if evaluator:
+        checked_plan = plan if inputs.options.reference else with_rounded_codes(plan)  # a reference may be exact
+        folder_check = FolderCheck(planner, checked_plan, evaluator)
     trail, pace, tasks = Trail(), None, []
     steps = Steps.of(plan)
     # Several processes write whole shards each, and afterwards share the blocks of every pass.

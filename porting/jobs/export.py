@@ -21,13 +21,13 @@ from porting.inputs import Inputs, open_inputs
 from porting.jobs.checked_write import UNCHECKED, followed_trail, riding_along, spooling
 from porting.jobs.common import SCANNED, output_path, protected, raise_if_failed
 from porting.jobs.outputs import earlier_model, sparing_licences
+from porting.jobs.port import text_files
 from porting.jobs.source_check import SourceCheck
 from porting.options import Options, PathLike
 from porting.plan import Plan, Planner
 from porting.plan.describe import describe_plan
 from porting.plan.plan import usual_dtype
 from porting.plan.steps import Steps
-from porting.publishable import publishable
 from porting.report import FILE_NAME, Report
 from porting.rules.provenance import Basis
 from porting.sources.base import NUMBER
@@ -135,15 +135,6 @@ def _notes(source: Plan, hollow: Plan) -> list[str]:
     return notes
 
 
-def _side_files(source: Plan, output: Path) -> dict[str, object]:
-    files: dict[str, object] = dict(sparing_licences(source.files.carried, output))
-    if source.files.tokenizer:
-        files |= source.files.tokenizer.files
-    if source.files.generation:
-        files["generation_config.json"] = publishable(dict(source.files.generation))
-    return files
-
-
 def export(source: PathLike, output: PathLike, options: Options) -> Report:
     if bool(options.like) == bool(options.to):
         raise BadInput("Say what to write, with either --like CHECKPOINT or --to FORMAT.")
@@ -173,7 +164,7 @@ def export(source: PathLike, output: PathLike, options: Options) -> Report:
         if not report.ok:
             staging.forget()
         raise_if_failed(report, "There is no output.")
-        side_files = _side_files(plan, path)
+        side_files = sparing_licences(plan.files.carried, path) | text_files(plan)
         staging.add_files({name: content for name, content in side_files.items() if name not in shaped.frames})
         report.files, report.digests = inputs.list_files(plan.files.carried), staging.digests()
         staging.add_files({FILE_NAME: report.publishable().to_json(stored=True)})

@@ -33,13 +33,17 @@ def config_of(plan: Plan) -> dict[str, Any]:
     return publishable(dict(plan.config)) | {"dtype": dtype_name(plan.dtype)}
 
 
-def side_files(plan: Plan) -> dict[str, Any]:
-    files = {**plan.architecture.code, **publishable(dict(plan.files.processor))}
-    if plan.files.tokenizer:
-        files |= plan.files.tokenizer.files
+def text_files(plan: Plan) -> dict[str, Any]:
+    """The tokenizer, and the settings for generation."""
+    files: dict[str, Any] = dict(plan.files.tokenizer.files) if plan.files.tokenizer else {}
     if plan.files.generation is not None:
         files["generation_config.json"] = publishable(dict(plan.files.generation))
-    return files | {"config.json": config_of(plan)}
+    return files
+
+
+def side_files(plan: Plan) -> dict[str, Any]:
+    processor = publishable(dict(plan.files.processor))
+    return {**plan.architecture.code, **processor, **text_files(plan), "config.json": config_of(plan)}
 
 
 def _stated(inputs: Inputs) -> dict[str, str]:
