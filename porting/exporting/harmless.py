@@ -6,7 +6,8 @@ from typing import Any
 
 from porting.containers.pickles import Global, Opaque
 
-FRAMEWORK = r"(megatron|deepspeed|codegeex|nemo|transformer_engine|apex)(\.\w+)*"
+FRAMEWORK = r"((\w+\.)?megatron|deepspeed|nemo|transformer_engine|apex)(\.\w+)*"
+"""Some forks keep Megatron inside a package of their own."""
 DATA = re.compile(
     "|".join(
         [
