@@ -74,7 +74,8 @@ class Meeting:
         shared = foundation(order.weight)
 
         def may_yet_come(other: Seat) -> bool:
-            return shared in other.foundations and other.step <= seat.step and other.waits_with is None
+            is_busy_in_this_step = other.step == seat.step and other.waits_with is None
+            return shared in other.foundations and (other.step < seat.step or is_busy_in_this_step)
 
         with self._changed:
             seat.waits_with = order
