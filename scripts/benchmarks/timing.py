@@ -65,19 +65,16 @@ def _files(folder):
 
 
 def warm(folder):
-    """All but the holes in sparse files."""
+    """All but the holes in sparse files. The bytes are really read, since a virtual machine's first touch is slow."""
+    buffer = memoryview(bytearray(1 << 20))
     for path in _files(folder):
-        with (
-            path.open("rb") as file,
-            open(os.devnull, "wb") as nowhere,
-            suppress(OSError),
-        ):  # raised after the last data
+        with path.open("rb") as file, suppress(OSError):  # raised after the last data
             start = 0
             while True:
                 start = os.lseek(file.fileno(), start, os.SEEK_DATA)
                 stop = os.lseek(file.fileno(), start, os.SEEK_HOLE)
                 while start < stop:
-                    start += os.sendfile(nowhere.fileno(), file.fileno(), start, stop - start)
+                    start += os.preadv(file.fileno(), [buffer[: stop - start]], start)
 
 
 def evict(folder):
