@@ -79,6 +79,22 @@ def test_any_chain_of_operations_equals_torchs_in_any_blocks(data):
         assert torch.equal(torch.cat([part.flatten() for part in parts]), theirs.flatten())
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.int32, torch.float64, torch.uint8], ids=str)
+@pytest.mark.parametrize(
+    ("height", "width", "gap"), [(96, 130, 0), (97, 129, 0), (65, 128, 3), (5000, 2, 1), (2, 5000, 0)]
+)
+def test_a_large_matrix_is_transposed_bit_for_bit(tmp_path, dtype, height, width, gap):
+    """Random bits hold every kind of NaN, which arithmetic would change."""
+    bits = torch.randint(256, (height, (width + gap) * dtype.itemsize), dtype=torch.uint8)
+    (tmp_path / "data").write_bytes(b"odd" + bits.numpy().tobytes())
+    transposed = stored(LocalFile.at(tmp_path / "data"), 3, dtype, (width, height), (1, width + gap))
+    expected = bits.view(dtype)[:, :width].T
+    assert raw_bytes(transposed.read()) == raw_bytes(expected.contiguous())
+    assert raw_bytes(transposed.read((1, 0), (width - 1, height))) == raw_bytes(expected[1:].contiguous())
+    beside_another = join([transposed, transposed], 1).read()
+    assert raw_bytes(beside_another) == raw_bytes(torch.cat([expected, expected], 1))
+
+
 def test_pieces_that_form_no_grid_are_pasted():
     whole = torch.arange(12.0).view(3, 4)
     pieces = [((0, 0), whole[:, :1]), ((0, 1), whole[:2, 1:]), ((2, 1), whole[2:, 1:3]), ((2, 3), whole[2:, 3:])]

@@ -14,6 +14,7 @@ from porting.errors import damaged
 from porting.storage import File
 from porting.tensors.lazy import LazyTensor, Shape, row_major, run_of
 from porting.tensors.memory import new_block, raw_bytes
+from porting.tensors.transposing import transpose_into
 
 TILE_BYTES = 2 << 20
 """Stays in the processor's cache while it is transposed or spread."""
@@ -123,8 +124,7 @@ class Stored(LazyTensor):
 
 
 def _spread(tile: torch.Tensor, out: torch.Tensor) -> None:
-    if tile.ndim == 2 and out.stride(0) == 1 and tile.stride(0) * tile.itemsize % 256 == 0:
-        # A column of such rows falls into a few cache sets, which makes transposing five times slower.
-        width = tile.shape[1]
-        tile = new_block([len(tile), width + -width % 128 + 32], tile.dtype)[:, :width].copy_(tile)
-    out.copy_(tile)
+    if tile.ndim == 2 and tile.stride(1) == out.stride(0) == 1:
+        transpose_into(tile, out.T)
+    else:
+        out.copy_(tile)
