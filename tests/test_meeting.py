@@ -3,6 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
+from functools import partial
 
 import pytest
 import torch
@@ -11,9 +12,10 @@ from support import tiny, trained
 import porting
 from porting.forward import Products
 from porting.forward.meeting import Meeting
+from porting.forward.orders import Crew
 from porting.processes import ProcessGroup
 from porting.storage.file import LocalFile
-from porting.tensors import Adapted, LazyTensor, Sum, Workers
+from porting.tensors import Adapted, LazyTensor, Sum, WithDelta, Workers, raw_bytes, stored
 
 INPUTS = torch.linspace(-1, 1, 18).view(3, 6)
 
@@ -40,7 +42,8 @@ def run_passes(*routes):
     meeting = Meeting()
 
     def run(route, seat, leave):
-        products = Products(torch.device("cpu"), Workers(None, 1), ProcessGroup(), id, nullcontext(), seat)
+        crew = Crew(Workers(None, 1), 1, ProcessGroup(), nullcontext())
+        products = Products(torch.device("cpu"), partial(meeting.fill, seat, crew=crew), ProcessGroup(), id)
         with leave:
             return [meeting.move(seat, step) or products.linear(INPUTS, weight) for step, weight in route]
 
@@ -60,6 +63,23 @@ def test_each_gets_its_own_product_from_one_read():
         torch.testing.assert_close(product, INPUTS @ weight.read().T)
 
 
+def test_a_pass_that_shares_a_read_with_each_of_two_others_brings_them_together():
+    base, delta = matrix(4, 6), matrix(4, 6)
+    weights = [base, delta, WithDelta.of(base, delta)]
+    products = [running.result(20)[0] for running in run_passes(*([(0, weight)] for weight in weights))]
+    assert (len(base.reads), len(delta.reads)) == (1, 1)
+    for product, values in zip(products, [base.values, delta.values, base.values + delta.values]):
+        torch.testing.assert_close(product, INPUTS @ values.T)
+
+
+def test_a_large_matrix_that_lies_by_columns_gives_the_same_product(tmp_path):
+    columns = torch.randn(6, 30_000).bfloat16()
+    (tmp_path / "data").write_bytes(raw_bytes(columns))
+    weight = stored(LocalFile.at(tmp_path / "data"), 0, columns.dtype, columns.shape).transpose()
+    (running,) = run_passes([(0, weight)])
+    torch.testing.assert_close(running.result(20)[0], INPUTS @ columns.float())
+
+
 def test_passes_that_take_other_routes_finish_and_meet_again():
     one, two, last = matrix(4, 6), matrix(4, 6), matrix(4, 6)
     routes = [(0, one), (0, two), (2, last)], [(0, two), (1, one), (2, last)]
@@ -76,17 +96,37 @@ def test_a_failed_read_fails_all_that_met():
             running.result(20)
 
 
-def test_an_adapters_base_is_read_by_the_writer_and_once_for_the_checks(monkeypatch, tmp_path, out):
-    shape = {"num_hidden_layers": 24, "hidden_size": 128, "intermediate_size": 384}
-    tiny(**shape).bfloat16().save_pretrained(tmp_path / "base")
-    trained(tiny(**shape), tmp_path / "lora", target_modules="all-linear")
-    file, counts, read_into = tmp_path / "base/model.safetensors", [], LocalFile.read_into
+SHAPE = {"num_hidden_layers": 24, "hidden_size": 128, "intermediate_size": 384}
+
+
+@pytest.fixture
+def times_read(monkeypatch):
+    """Of the weights in a folder. The output's are read while they are staged, in a folder of another name."""
+    counts, read_into = [], LocalFile.read_into
 
     def counted(self, offset, buffer):
-        if self.path == file:
-            counts.append(len(buffer))
+        counts.append((self.path, len(buffer)))
         read_into(self, offset, buffer)
 
+    def times(folder, is_staged=False):
+        read = sum(count for path, count in counts if (not path.exists() if is_staged else path.parent == folder))
+        return read / (folder / "model.safetensors").stat().st_size
+
     monkeypatch.setattr(LocalFile, "read_into", counted)
+    return times
+
+
+def test_the_checks_read_an_adapters_base_and_the_output_once(times_read, tmp_path, out):
+    tiny(**SHAPE).bfloat16().save_pretrained(tmp_path / "base")
+    trained(tiny(**SHAPE), tmp_path / "lora", target_modules="all-linear")
     assert porting.port(tmp_path / "base", out, lora=tmp_path / "lora").logits_were_compared
-    assert sum(counts) / file.stat().st_size < 2.5
+    assert 2 <= times_read(tmp_path / "base") < 2.5  # once is the writer's
+    assert 0.9 < times_read(out, is_staged=True) < 1.5
+
+
+def test_the_checks_read_a_source_that_is_rounded_and_the_output_once(times_read, tmp_path, out):
+    tiny(**SHAPE).save_pretrained(tmp_path / "source")
+    report = porting.port(tmp_path / "source", out, dtype="bf16")
+    assert "rounding" in [check.name for check in report.checks]
+    assert 2 <= times_read(tmp_path / "source") < 2.5
+    assert 0.9 < times_read(out, is_staged=True) < 1.5

@@ -13,6 +13,7 @@ import torch
 
 from porting.errors import BadInput, cause_of
 from porting.forward.meeting import Meeting, Seat
+from porting.forward.orders import Crew, Order
 from porting.options import Options
 from porting.pace import Pace, Reader
 from porting.plan.steps import Steps
@@ -104,10 +105,14 @@ class Machine:
         following = _following.get()
         return Workers(self.pool, following.threads if following else self.threads)
 
-    @property
-    def turn(self) -> AbstractContextManager[object]:
+    def fill(self, order: Order, seat: Seat | None) -> None:
         following = _following.get()
-        return following.reader.pace.turn if following else nullcontext()
+        turn = following.reader.pace.turn if following else nullcontext()
+        crew = Crew(self.workers, self.threads, self.processes, turn)
+        if seat:
+            seat.meeting.fill(seat, order, crew)
+        else:
+            crew.fill([order])
 
     def seat(self, weights: Iterable[LazyTensor]) -> AbstractContextManager[Seat | None]:
         """A block that is shared stays in the processor's memory, where its overlays are added."""

@@ -58,8 +58,12 @@ class Unrounded(Amended):
     def select(self, index: int, axis: int = 0) -> LazyTensor:
         return self.of(self.base.select(index, axis), self.written.select(index, axis))
 
-    def amend(self, start: Shape, out: torch.Tensor) -> None:
-        written = self.written.read(start, tuple(out.shape))
+    @property
+    def beside(self) -> tuple[LazyTensor, ...]:
+        return (self.written,)
+
+    def amend(self, start: Shape, out: torch.Tensor, *beside: torch.Tensor) -> None:
+        (written,) = beside
         mask = where_rounded(out, written)
         if mask is not None:
             out.copy_(torch.where(mask, out, written))

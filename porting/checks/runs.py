@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -58,7 +59,7 @@ class Run:
             def reach_origins(name: str) -> None:
                 reach(self.weights.origins.get(name, [name]), seat)
 
-            products = Products(machine.device, machine.workers, machine.processes, advance, machine.turn, seat)
+            products = Products(machine.device, partial(machine.fill, seat=seat), machine.processes, advance)
             forward_pass = ForwardPass(products, tries_idle_weights, self._tied_rows, reach_origins, jitter)
             return self._compute(batch, forward_pass)
 

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
 
 import torch
 
 from porting.checks.machine import Machine, reach
+from porting.forward.meeting import Seat
+from porting.forward.orders import Order, Rows
 from porting.modeling.meta_model import Loaded
 from porting.tensors import LazyTensor, blocks, walk
 
@@ -14,8 +17,22 @@ Tensors = Mapping[str, LazyTensor]
 Same = Callable[[torch.Tensor, torch.Tensor], bool]
 
 
-def _is_same(theirs: LazyTensor, ours: LazyTensor, same: Same, machine: Machine) -> bool:
+@dataclass(eq=False)
+class _ComparisonOrder(Order):
+    same: Same
+    differs: bool = False
+
+    def take(self, rows: Rows) -> None:
+        if not self.same(*map(rows.read, self.weights)):
+            self.differs = True
+
+
+def _is_same(theirs: LazyTensor, ours: LazyTensor, same: Same, machine: Machine, seat: Seat | None) -> bool:
     """Of several processes, each compares its share of the blocks."""
+    if seat and ours.ndim == 2:  # a pass may want the same blocks
+        order = _ComparisonOrder((theirs, ours), same)
+        machine.fill(order, seat)
+        return not order.differs
     hardest_to_read = max(theirs, ours, key=lambda tensor: (tensor.by_columns, tensor.dtype.itemsize))
     ranges = machine.processes.own_share(list(blocks(hardest_to_read)))
     return all(machine.workers.each(lambda block: same(theirs.read(*block), ours.read(*block)), ranges))
@@ -44,20 +61,21 @@ def differing(
     advance = machine.progress("Comparing values", sum(tensor.nbytes for tensor in wanted))
     names = []
     compared = set()
-    for name, whole in ours.tensors.items():
-        other = theirs.get(name)
-        if (whole, other) in compared:  # a tied alias
-            continue
-        compared.add((whole, other))
-        reach(ours.origins[name])
-        if other is None or other.shape != whole.shape:
-            names.append(name)
-            continue
-        for label, their_piece, piece in _pieces(name, other, whole):
-            if unreached is None or any(tensor in unreached for tensor in walk([piece])):
-                if not _is_same(their_piece, piece, same, machine):
-                    names.append(label)
-                advance(piece)
+    with machine.seat([*theirs.values(), *ours.tensors.values()]) as seat:
+        for name, whole in ours.tensors.items():
+            other = theirs.get(name)
+            if (whole, other) in compared:  # a tied alias
+                continue
+            compared.add((whole, other))
+            reach(ours.origins[name], seat)
+            if other is None or other.shape != whole.shape:
+                names.append(name)
+                continue
+            for label, their_piece, piece in _pieces(name, other, whole):
+                if unreached is None or any(tensor in unreached for tensor in walk([piece])):
+                    if not _is_same(their_piece, piece, same, machine, seat):
+                        names.append(label)
+                    advance(piece)
     return list(dict.fromkeys(name for found in machine.processes.gather(names) for name in found))
 
 

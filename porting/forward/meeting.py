@@ -1,4 +1,4 @@
-"""Passes that run side by side on one base meet at each of its matrices, so that it is read and dequantised once."""
+"""Passes that run side by side meet at each matrix that they share, so that it is read and dequantised once."""
 
 from __future__ import annotations
 
@@ -8,30 +8,8 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-import torch
-
-from porting.tensors import Amended, LazyTensor
-
-
-def amendments(weight: LazyTensor) -> list[Amended]:
-    """What turns the float32 block of a weight's foundation into its own, in that order."""
-    if isinstance(weight, Amended) and weight.dtype == torch.float32:
-        return [*amendments(weight.base), weight]
-    return []
-
-
-def foundation(weight: LazyTensor) -> LazyTensor:
-    steps = amendments(weight)
-    return steps[0].base if steps else weight
-
-
-@dataclass(eq=False)
-class ProductOrder:
-    """For `inputs @ weight.T`."""
-
-    inputs: torch.Tensor
-    weight: LazyTensor
-    outputs: Future[torch.Tensor] = field(default_factory=Future)
+from porting.forward.orders import Crew, Order, reads_for
+from porting.tensors import LazyTensor
 
 
 @dataclass(eq=False)
@@ -39,10 +17,18 @@ class Seat:
     """One pass's."""
 
     meeting: Meeting
-    foundations: set[LazyTensor]
+    reads: set[LazyTensor]
     step: int = 0
-    waits_with: ProductOrder | None = None
-    to_fill: list[ProductOrder] = field(default_factory=list)
+    waits_with: Order | None = None
+    party: Party | None = None
+
+
+@dataclass(frozen=True)
+class Party:
+    """Those who met. The first fills all their orders."""
+
+    orders: dict[Seat, Order]
+    filled: Future[None] = field(default_factory=Future)
 
 
 class Meeting:
@@ -52,7 +38,7 @@ class Meeting:
 
     @contextmanager
     def seat(self, weights: Iterable[LazyTensor]) -> Iterator[Seat]:
-        seat = Seat(self, set(map(foundation, weights)))
+        seat = Seat(self, reads_for(weights))
         with self._changed:
             self._seats.append(seat)
         try:
@@ -69,28 +55,48 @@ class Meeting:
                 seat.step = step
                 self._changed.notify_all()
 
-    def place(self, seat: Seat, order: ProductOrder) -> list[ProductOrder]:
-        """Waits for the others. One of them gets all orders on that foundation, and must fill them."""
-        shared = foundation(order.weight)
+    def fill(self, seat: Seat, order: Order, crew: Crew) -> None:
+        """Together with the orders of all who want the same blocks."""
+        party = self._wait_for_party(seat, order)
+        # Always the same pass does the work, since each thread keeps the memory that its blocks once needed.
+        if seat is next(iter(party.orders)):
+            try:
+                crew.fill(list(party.orders.values()))
+            except BaseException as error:
+                party.filled.set_exception(error)
+                raise
+            party.filled.set_result(None)
+        party.filled.result()
+
+    def _wait_for_party(self, seat: Seat, order: Order) -> Party:
+        with self._changed:
+            seat.waits_with, seat.party = order, None
+            self._changed.wait_for(lambda: seat.party or self._have_all_come(seat, order))
+            if seat.party:
+                return seat.party
+            party = Party(self._linked_with(order)[0])
+            for member in party.orders:
+                member.waits_with, member.party = None, party
+            if len(party.orders) > 1:
+                self._changed.notify_all()
+            return party
+
+    def _linked_with(self, order: Order) -> tuple[dict[Seat, Order], set[LazyTensor]]:
+        """The waiting orders that share a read with this one or with each other, and all that they read."""
+        waiting = {seat: seat.waits_with for seat in self._seats if seat.waits_with}
+        reads = order.reads
+        while True:
+            linked = {seat: other for seat, other in waiting.items() if other.reads & reads}
+            all_reads = {read for other in linked.values() for read in other.reads}
+            if all_reads == reads:
+                return linked, reads
+            reads = all_reads
+
+    def _have_all_come(self, seat: Seat, order: Order) -> bool:
+        linked, reads = self._linked_with(order)
 
         def may_yet_come(other: Seat) -> bool:
             is_busy_in_this_step = other.step == seat.step and other.waits_with is None
-            return shared in other.foundations and (other.step < seat.step or is_busy_in_this_step)
+            return bool(other.reads & reads) and (other.step < seat.step or is_busy_in_this_step)
 
-        with self._changed:
-            seat.waits_with = order
-            self._changed.wait_for(lambda: seat.waits_with is None or not any(map(may_yet_come, self._seats)))
-            if seat.waits_with:
-                self._hand_out(shared)
-            orders, seat.to_fill = seat.to_fill, []
-            return orders
-
-    def _hand_out(self, shared: LazyTensor) -> None:
-        """Always to the pass with the most to do, since each thread keeps the memory that its blocks once needed."""
-        waiting = {seat: seat.waits_with for seat in self._seats if seat.waits_with}
-        met = {seat: order for seat, order in waiting.items() if foundation(order.weight) is shared}
-        max(met, key=lambda seat: len(amendments(met[seat].weight))).to_fill = list(met.values())
-        for seat in met:
-            seat.waits_with = None
-        if len(met) > 1:
-            self._changed.notify_all()
+        return not any(may_yet_come(other) for other in self._seats if other not in linked)

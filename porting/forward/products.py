@@ -3,35 +3,39 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from dataclasses import dataclass
 
 import torch
 
-from porting.forward.meeting import ProductOrder, Seat, amendments, foundation
+from porting.forward.orders import BLOCK_VALUES, TALL_BLOCK_VALUES, Order, Rows, row_ranges
 from porting.processes import ProcessGroup
-from porting.tensors import Adapted, Joined, LazyTensor, WithDelta, Workers, converted
+from porting.tensors import Adapted, Amended, Joined, LazyTensor, WithDelta, converted
 
-BLOCK_VALUES = 1 << 21
-TALL_BLOCK_VALUES = 1 << 22
 FEWEST_VALUES_FOR_ONEDNN = 1 << 16
 
 
 def _product(inputs: torch.Tensor, block: torch.Tensor) -> torch.Tensor:
     """`inputs @ block.T`. torch's usual float32 product is MKL's, which has half oneDNN's speed on AMD processors."""
-    if block.is_cpu and block.numel() > FEWEST_VALUES_FOR_ONEDNN and torch.backends.mkldnn.is_available():
+    if not (block.is_cpu and block.numel() > FEWEST_VALUES_FOR_ONEDNN and torch.backends.mkldnn.is_available()):
+        return inputs @ block.T
+    # oneDNN takes its first operand as it lies by rows, and its second by columns. It would copy any other.
+    if block.is_contiguous():
         return torch.ops.mkldnn._linear_pointwise(block, inputs, None, "none", [], "").T
-    return inputs @ block.T
+    return torch.ops.mkldnn._linear_pointwise(inputs, block, None, "none", [], "")
 
 
-def _row_ranges(weight: LazyTensor) -> list[slice]:
-    if not weight.numel:
-        return []
-    height = weight.shape[0]
-    count = -(-weight.numel // (TALL_BLOCK_VALUES if weight.by_columns else BLOCK_VALUES))
-    if count > 1:
-        count += count % 2  # an even number keeps two threads busy
-    step = -(-height // count)
-    return [slice(first, min(first + step, height)) for first in range(0, height, step)]
+@dataclass(eq=False)
+class _ProductOrder(Order):
+    """For the sum of `inputs @ weight.T` over the weights."""
+
+    inputs: torch.Tensor
+    outputs: torch.Tensor
+
+    def take(self, rows: Rows) -> None:
+        device = self.inputs.device
+        blocks = (rows.in_float32(w) if self.inputs.is_cpu else rows.read(w).to(device).float() for w in self.weights)
+        first, *others = (_product(self.inputs, block) for block in blocks)
+        self.outputs[:, rows.span] = sum(others, first)
 
 
 def _has_overlaid_rows(weight: LazyTensor) -> bool:
@@ -40,23 +44,23 @@ def _has_overlaid_rows(weight: LazyTensor) -> bool:
     return any(isinstance(part, Adapted | WithDelta) for part in weight.parts)
 
 
+def _is_plain(weight: LazyTensor) -> bool:
+    return not (isinstance(weight, Amended) or _has_overlaid_rows(weight))
+
+
 class Products:
     def __init__(
         self,
         device: torch.device,
-        workers: Workers,
+        fill: Callable[[Order], None],
         processes: ProcessGroup,
         advance: Callable[[LazyTensor], None],
-        turn: AbstractContextManager[object],
-        seat: Seat | None = None,
     ) -> None:
         """`advance` hears of each matrix that was multiplied. Several processes share the blocks of one pass."""
-        self._processes = processes
         self.device = device
-        self._workers = workers
+        self._fill = fill
+        self._processes = processes
         self._advance = advance
-        self._turn = turn
-        self._seat = seat
 
     def _widened(self, values: torch.Tensor) -> torch.Tensor:
         values = values.to(self.device)
@@ -81,65 +85,33 @@ class Products:
     def linear(self, inputs: torch.Tensor, weight: LazyTensor) -> torch.Tensor:
         """`inputs @ weight.T`."""
         if isinstance(weight, WithDelta):
+            if _is_plain(weight.base) and _is_plain(weight.other):
+                return self._summed_products(inputs, weight.base, weight.other)
             return self.linear(inputs, weight.base) + self.linear(inputs, weight.other)
         if isinstance(weight, Adapted):
             return self._adapted(inputs, weight)
         if isinstance(weight, Joined) and _has_overlaid_rows(weight):
             return torch.cat([self.linear(inputs, part) for part in weight.parts], -1)
-        if inputs.shape[-1] != weight.shape[1]:
-            raise ValueError(f"inputs of width {inputs.shape[-1]} do not fit a matrix of shape {list(weight.shape)}")
-        shape = (*inputs.shape[:-1], weight.shape[0])
-        if not inputs.numel():
-            return inputs.new_zeros(shape, dtype=torch.float32)
-        order = ProductOrder(inputs.reshape(-1, weight.shape[1]).float().contiguous(), weight)
-        if orders := self._seat.meeting.place(self._seat, order) if self._seat else [order]:
-            self._fill(orders)
-        outputs = order.outputs.result()
-        self._advance(weight)
-        return outputs.view(shape)
+        return self._summed_products(inputs, weight)
 
-    def _fill(self, orders: list[ProductOrder]) -> None:
-        try:
-            with self._turn:
-                results = self._by_blocks(orders)
-        except BaseException as error:
-            for order in orders:
-                order.outputs.set_exception(error)
-            raise
-        for order, outputs in results.items():
-            order.outputs.set_result(outputs)
-
-    def _by_blocks(self, orders: list[ProductOrder]) -> dict[ProductOrder, torch.Tensor]:
-        shared = foundation(orders[0].weight) if len(orders) > 1 else orders[0].weight
-        plain = [order for order in orders if order.weight is shared]
-        amended = [order for order in orders if order.weight is not shared]
-        outputs = {order: order.inputs.new_zeros(len(order.inputs), shared.shape[0]) for order in orders}
-
-        def multiply(rows: slice) -> None:
-            block = self._block(shared, rows)
-            for order in plain:
-                outputs[order][:, rows] = _product(order.inputs, block)
-            for order in amended:
-                own_block = block if order is amended[-1] else block.clone()
-                for amendment in amendments(order.weight):
-                    amendment.amend((rows.start, 0), own_block)
-                outputs[order][:, rows] = _product(order.inputs, own_block)
-
-        ranges = _row_ranges(shared)
-        if len(ranges) == 1:
-            multiply(ranges[0])
+    def _summed_products(self, inputs: torch.Tensor, *weights: LazyTensor) -> torch.Tensor:
+        height, width = weights[0].shape
+        if inputs.shape[-1] != width:
+            raise ValueError(f"inputs of width {inputs.shape[-1]} do not fit a matrix of shape {[height, width]}")
+        outputs = inputs.new_zeros((*inputs.shape[:-1], height), dtype=torch.float32)
+        if not (inputs.numel() and height):
             return outputs
-        self._workers.each(multiply, self._processes.own_share(ranges))
-        return {order: self._processes.summed(values) for order, values in outputs.items()}
+        order = _ProductOrder(weights, inputs.reshape(-1, width).float().contiguous(), outputs.view(-1, height))
+        self._fill(order)
+        for weight in weights:
+            self._advance(weight)
+        return self._processes.summed(outputs) if order.is_partial else outputs
 
-    def _block(self, weight: LazyTensor, rows: slice) -> torch.Tensor:
-        part = weight.narrow(0, rows.start, rows.stop - rows.start)
-        if weight.by_columns:
-            return self._widened(part.transpose().read()).T
-        return self._widened(part.read())
+    def _block(self, weight: LazyTensor, span: slice) -> torch.Tensor:
+        return Rows(span, weight.by_columns).in_float32(weight).to(self.device)
 
     def row_lengths(self, weight: LazyTensor) -> torch.Tensor:
-        return torch.cat([self._block(weight, rows).norm(dim=1) for rows in _row_ranges(weight)])
+        return torch.cat([self._block(weight, span).norm(dim=1) for span in row_ranges(weight, BLOCK_VALUES)])
 
     def _adapted(self, inputs: torch.Tensor, weight: Adapted) -> torch.Tensor:
         update = self.linear(self.linear(inputs, weight.down), weight.up)
@@ -147,7 +119,8 @@ class Products:
         if weight.lengths is None:
             return outputs
         up, down = self.whole(weight.up), self.whole(weight.down)
-        merged = (self._block(weight.base, rows) + weight.scale * up[rows] @ down for rows in _row_ranges(weight))
+        spans = row_ranges(weight, BLOCK_VALUES)
+        merged = (self._block(weight.base, span) + weight.scale * up[span] @ down for span in spans)
         row_norms = torch.cat([block.norm(dim=1) for block in merged])
         return outputs * self.whole(weight.lengths) / row_norms
 

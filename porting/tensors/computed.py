@@ -73,13 +73,18 @@ class Amended(LazyTensor):
 
     base: LazyTensor
 
+    @property
+    def beside(self) -> tuple[LazyTensor, ...]:
+        """The other tensors of this shape that the change needs."""
+        return ()
+
     @abstractmethod
-    def amend(self, start: Shape, out: torch.Tensor) -> None:
+    def amend(self, start: Shape, out: torch.Tensor, *beside: torch.Tensor) -> None:
         """Turn the base's block in `out` into ours."""
 
     def fill(self, start: Shape, out: torch.Tensor) -> None:
         self.base.cast(self.dtype).fill(start, out)
-        self.amend(start, out)
+        self.amend(start, out, *(tensor.read(start, tuple(out.shape)) for tensor in self.beside))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -101,10 +106,14 @@ class Sum(Amended):
             return self if dtype == self.dtype else Sum(self.shape, dtype, self.base, self.other)
         return super().cast(dtype)
 
-    def amend(self, start: Shape, out: torch.Tensor) -> None:
-        size = tuple(out.shape)
-        out.add_(self.other.read(start, size), alpha=self.scale)
-        if not finite(out) and finite(self.base.read(start, size)) and finite(self.other.read(start, size)):
+    @property
+    def beside(self) -> tuple[LazyTensor, ...]:
+        return (self.other,)
+
+    def amend(self, start: Shape, out: torch.Tensor, *beside: torch.Tensor) -> None:
+        (other,) = beside
+        out.add_(other, alpha=self.scale)
+        if not finite(out) and finite(other) and finite(self.base.read(start, tuple(out.shape))):
             raise overflow(self.dtype)
 
 
@@ -135,7 +144,7 @@ class Adapted(Amended):
         whole_rows = self.read((start[0], 0), (len(out), self.shape[1]))
         out.copy_(whole_rows.narrow(1, start[1], out.shape[1]))
 
-    def amend(self, start: Shape, out: torch.Tensor) -> None:
+    def amend(self, start: Shape, out: torch.Tensor, *beside: torch.Tensor) -> None:
         """With `lengths`, the block must have whole rows."""
         (row, column), (height, width) = start, out.shape
         rank = self.down.shape[0]
