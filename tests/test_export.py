@@ -283,6 +283,13 @@ def test_a_rope_factor_that_megatron_would_ignore_must_be_confirmed(scaling, tmp
     assert porting.port(out, tmp_path / "back", reference=source).ok
 
 
+def test_a_rope_factor_that_metas_code_would_ignore_is_refused(tmp_path, out):
+    tiny(rope_parameters=LLAMA_3_2 | {"rope_theta": 1e4}, max_position_embeddings=16384).save_pretrained(tmp_path / "m")
+    with pytest.raises(porting.BadInput, match="scales RoPE by 32.* llama-models applies 8"):
+        porting.export(tmp_path / "m", out, to="meta")
+    assert not out.exists()
+
+
 class Call:
     def __reduce__(self):
         return os.getcwd, ()

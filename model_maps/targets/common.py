@@ -28,3 +28,8 @@ def token_ids(order: Order) -> dict[str, object]:
 
 def rope_kind(order: Order) -> str | None:
     return (order["rope_scaling"] or {}).get("rope_type")
+
+
+def has_other_factor_than_llama_3_1(order: Order) -> bool:
+    """Meta's and Megatron's code both fix that release's factor."""
+    return rope_kind(order) == "llama3" and order["rope_scaling"]["factor"] != 8

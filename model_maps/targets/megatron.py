@@ -8,7 +8,7 @@ from typing import Any
 from model_maps import decoder as to
 from model_maps.megatron import deepseek, glm, gpt2, llama, qwen2_moe
 from model_maps.targets import megatron_args
-from model_maps.targets.common import LLAMA_LIKE, counts, rope_kind
+from model_maps.targets.common import LLAMA_LIKE, counts, has_other_factor_than_llama_3_1, rope_kind
 from porting.rules import COPIES, Dialect, Order, Rule, Target
 
 NORM = re.compile(r"decoder\.layers\.(\d+)\.(input|pre_mlp|self_attention\.q|self_attention\.kv)_layernorm\.(\w+)")
@@ -62,7 +62,7 @@ def loading(order: Order, args: Any) -> str:
 def ignores_rope_factor(order: Order) -> str | None:
     if rope_kind(order) == "linear":
         return "Megatron-LM 0.16 reads a linear factor and does not apply it"
-    if rope_kind(order) == "llama3" and order["rope_scaling"]["factor"] != 8:
+    if has_other_factor_than_llama_3_1(order):
         return "Megatron-LM 0.16 reads the factor and applies 8"
     return None
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from model_maps.llama.meta import DENSE_RULES, EXPERT_RULES
-from model_maps.targets.common import counts, require_plain_layers, rope_kind
+from model_maps.targets.common import counts, has_other_factor_than_llama_3_1, require_plain_layers, rope_kind
 from porting.rules import Order, Target
 
 
@@ -47,7 +47,7 @@ def llama_loading(order: Order, params: Any) -> str:
 
 
 def ignores_rope_factor(order: Order) -> str | None:
-    if rope_kind(order) == "llama3" and order["rope_scaling"]["factor"] != 8:
+    if has_other_factor_than_llama_3_1(order):
         return "params.json has no place for the factor, and llama-models applies 8"
     return None
 
