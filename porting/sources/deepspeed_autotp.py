@@ -5,11 +5,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from porting.errors import BadInput
+from porting.rules.ranks import Pieces
 from porting.sources.base import Rank, Tensors
 from porting.tensors import Agreed, LazyTensor, Shape, join, paste
 from porting.tensors.lazy import row_major
-
-Pieces = Sequence[tuple[str, LazyTensor]]
 
 
 def _name(pattern: str) -> str:
