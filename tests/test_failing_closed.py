@@ -62,7 +62,7 @@ def test_constants_that_a_model_computes_in_its_dtype_raise_no_alarm(tmp_path, o
 )
 @pytest.mark.parametrize("name", ["meta-llama2-mp2", "lora-rslora-patterns"])
 def test_the_callers_modes_do_not_reach_the_result(monkeypatch, tmp_path, out, mode, name):
-    monkeypatch.setattr("porting.forward.orders.BLOCK_VALUES", 500)
+    monkeypatch.setattr("porting.forward.chores.BLOCK_VALUES", 500)
     Case(CASES / name).port(tmp_path / "plain")
     with mode():
         assert Case(CASES / name).port(out).logits_were_compared

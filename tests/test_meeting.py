@@ -11,8 +11,8 @@ from support import tiny, trained
 
 import porting
 from porting.forward import Products
+from porting.forward.chores import Crew
 from porting.forward.meeting import Meeting
-from porting.forward.orders import Crew
 from porting.processes import ProcessGroup
 from porting.storage.file import LocalFile
 from porting.tensors import Adapted, LazyTensor, Sum, WithDelta, Workers, raw_bytes, stored

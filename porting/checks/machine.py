@@ -12,8 +12,8 @@ from itertools import accumulate
 import torch
 
 from porting.errors import BadInput, cause_of
+from porting.forward.chores import Chore, Crew
 from porting.forward.meeting import Meeting, Seat
-from porting.forward.orders import Crew, Order
 from porting.options import Options
 from porting.pace import Pace, Reader
 from porting.plan.steps import Steps
@@ -105,14 +105,14 @@ class Machine:
         following = _following.get()
         return Workers(self.pool, following.threads if following else self.threads)
 
-    def fill(self, order: Order, seat: Seat | None) -> None:
+    def fill(self, chore: Chore, seat: Seat | None) -> None:
         following = _following.get()
         turn = following.reader.pace.turn if following else nullcontext()
         crew = Crew(self.workers, self.threads, self.processes, turn)
         if seat:
-            seat.meeting.fill(seat, order, crew)
+            seat.meeting.fill(seat, chore, crew)
         else:
-            crew.fill([order])
+            crew.fill([chore])
 
     def seat(self, weights: Iterable[LazyTensor]) -> AbstractContextManager[Seat | None]:
         """A block that is shared stays in the processor's memory, where its overlays are added."""

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import torch
 
 from porting.checks.machine import Machine, reach
+from porting.forward.chores import Band, Chore
 from porting.forward.meeting import Seat
-from porting.forward.orders import Order, Rows
 from porting.modeling.meta_model import Loaded
 from porting.tensors import LazyTensor, blocks, walk
 
@@ -18,21 +18,21 @@ Same = Callable[[torch.Tensor, torch.Tensor], bool]
 
 
 @dataclass(eq=False)
-class _ComparisonOrder(Order):
+class _ComparisonChore(Chore):
     same: Same
     differs: bool = False
 
-    def take(self, rows: Rows) -> None:
-        if not self.same(*map(rows.read, self.weights)):
+    def take(self, band: Band) -> None:
+        if not self.same(*map(band.read, self.weights)):
             self.differs = True
 
 
 def _is_same(theirs: LazyTensor, ours: LazyTensor, same: Same, machine: Machine, seat: Seat | None) -> bool:
     """Of several processes, each compares its share of the blocks."""
     if seat and ours.ndim == 2:  # a pass may want the same blocks
-        order = _ComparisonOrder((theirs, ours), same)
-        machine.fill(order, seat)
-        return not order.differs
+        chore = _ComparisonChore((theirs, ours), same)
+        machine.fill(chore, seat)
+        return not chore.differs
     hardest_to_read = max(theirs, ours, key=lambda tensor: (tensor.by_columns, tensor.dtype.itemsize))
     ranges = machine.processes.own_share(list(blocks(hardest_to_read)))
     return all(machine.workers.each(lambda block: same(theirs.read(*block), ours.read(*block)), ranges))

@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from porting.forward.orders import Crew, Order, reads_for
+from porting.forward.chores import Chore, Crew, reads_for
 from porting.tensors import LazyTensor
 
 
@@ -19,15 +19,15 @@ class Seat:
     meeting: Meeting
     reads: set[LazyTensor]
     step: int = 0
-    waits_with: Order | None = None
+    waits_with: Chore | None = None
     party: Party | None = None
 
 
 @dataclass(frozen=True)
 class Party:
-    """Those who met. The first fills all their orders."""
+    """Those who met. The first fills all their chores."""
 
-    orders: dict[Seat, Order]
+    chores: dict[Seat, Chore]
     filled: Future[None] = field(default_factory=Future)
 
 
@@ -55,36 +55,36 @@ class Meeting:
                 seat.step = step
                 self._changed.notify_all()
 
-    def fill(self, seat: Seat, order: Order, crew: Crew) -> None:
-        """Together with the orders of all who want the same blocks."""
-        party = self._wait_for_party(seat, order)
+    def fill(self, seat: Seat, chore: Chore, crew: Crew) -> None:
+        """Together with the chores of all who want the same blocks."""
+        party = self._wait_for_party(seat, chore)
         # Always the same pass does the work, since each thread keeps the memory that its blocks once needed.
-        if seat is next(iter(party.orders)):
+        if seat is next(iter(party.chores)):
             try:
-                crew.fill(list(party.orders.values()))
+                crew.fill(list(party.chores.values()))
             except BaseException as error:
                 party.filled.set_exception(error)
                 raise
             party.filled.set_result(None)
         party.filled.result()
 
-    def _wait_for_party(self, seat: Seat, order: Order) -> Party:
+    def _wait_for_party(self, seat: Seat, chore: Chore) -> Party:
         with self._changed:
-            seat.waits_with, seat.party = order, None
-            self._changed.wait_for(lambda: seat.party or self._have_all_come(seat, order))
+            seat.waits_with, seat.party = chore, None
+            self._changed.wait_for(lambda: seat.party or self._have_all_come(seat, chore))
             if seat.party:
                 return seat.party
-            party = Party(self._linked_with(order)[0])
-            for member in party.orders:
+            party = Party(self._linked_with(chore)[0])
+            for member in party.chores:
                 member.waits_with, member.party = None, party
-            if len(party.orders) > 1:
+            if len(party.chores) > 1:
                 self._changed.notify_all()
             return party
 
-    def _linked_with(self, order: Order) -> tuple[dict[Seat, Order], set[LazyTensor]]:
-        """The waiting orders that share a read with this one or with each other, and all that they read."""
+    def _linked_with(self, chore: Chore) -> tuple[dict[Seat, Chore], set[LazyTensor]]:
+        """The waiting chores that share a read with this one or with each other, and all that they read."""
         waiting = {seat: seat.waits_with for seat in self._seats if seat.waits_with}
-        reads = order.reads
+        reads = chore.reads
         while True:
             linked = {seat: other for seat, other in waiting.items() if other.reads & reads}
             all_reads = {read for other in linked.values() for read in other.reads}
@@ -92,8 +92,8 @@ class Meeting:
                 return linked, reads
             reads = all_reads
 
-    def _have_all_come(self, seat: Seat, order: Order) -> bool:
-        linked, reads = self._linked_with(order)
+    def _have_all_come(self, seat: Seat, chore: Chore) -> bool:
+        linked, reads = self._linked_with(chore)
 
         def may_yet_come(other: Seat) -> bool:
             is_busy_in_this_step = other.step == seat.step and other.waits_with is None

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from porting.forward.orders import BLOCK_VALUES, TALL_BLOCK_VALUES, Order, Rows, row_ranges
+from porting.forward.chores import BLOCK_VALUES, TALL_BLOCK_VALUES, Band, Chore, row_ranges
 from porting.processes import ProcessGroup
 from porting.tensors import Adapted, Amended, Joined, LazyTensor, WithDelta, converted
 
@@ -25,17 +25,17 @@ def _product(inputs: torch.Tensor, block: torch.Tensor) -> torch.Tensor:
 
 
 @dataclass(eq=False)
-class _ProductOrder(Order):
+class _ProductChore(Chore):
     """For the sum of `inputs @ weight.T` over the weights."""
 
     inputs: torch.Tensor
     outputs: torch.Tensor
 
-    def take(self, rows: Rows) -> None:
+    def take(self, band: Band) -> None:
         device = self.inputs.device
-        blocks = (rows.in_float32(w) if self.inputs.is_cpu else rows.read(w).to(device).float() for w in self.weights)
+        blocks = (band.in_float32(w) if self.inputs.is_cpu else band.read(w).to(device).float() for w in self.weights)
         first, *others = (_product(self.inputs, block) for block in blocks)
-        self.outputs[:, rows.span] = sum(others, first)
+        self.outputs[:, band.span] = sum(others, first)
 
 
 def _has_overlaid_rows(weight: LazyTensor) -> bool:
@@ -52,7 +52,7 @@ class Products:
     def __init__(
         self,
         device: torch.device,
-        fill: Callable[[Order], None],
+        fill: Callable[[Chore], None],
         processes: ProcessGroup,
         advance: Callable[[LazyTensor], None],
     ) -> None:
@@ -101,14 +101,14 @@ class Products:
         outputs = inputs.new_zeros((*inputs.shape[:-1], height), dtype=torch.float32)
         if not (inputs.numel() and height):
             return outputs
-        order = _ProductOrder(weights, inputs.reshape(-1, width).float().contiguous(), outputs.view(-1, height))
-        self._fill(order)
+        chore = _ProductChore(weights, inputs.reshape(-1, width).float().contiguous(), outputs.view(-1, height))
+        self._fill(chore)
         for weight in weights:
             self._advance(weight)
-        return self._processes.summed(outputs) if order.is_partial else outputs
+        return self._processes.summed(outputs) if chore.is_partial else outputs
 
     def _block(self, weight: LazyTensor, span: slice) -> torch.Tensor:
-        return Rows(span, weight.by_columns).in_float32(weight).to(self.device)
+        return Band(span, weight.by_columns).in_float32(weight).to(self.device)
 
     def row_lengths(self, weight: LazyTensor) -> torch.Tensor:
         return torch.cat([self._block(weight, span).norm(dim=1) for span in row_ranges(weight, BLOCK_VALUES)])

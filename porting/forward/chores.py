@@ -1,4 +1,4 @@
-"""Work on matrices, a few rows at a time. Orders that are filled together share each read."""
+"""Work on matrices, a few rows at a time. Chores that are filled together share each read."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ def row_ranges(weight: LazyTensor, block_values: int) -> list[slice]:
     return [slice(first, min(first + step, height)) for first in range(0, height, step)]
 
 
-class Rows:
+class Band:
     """The same rows of any matrix, each of which is read and widened once."""
 
     def __init__(self, span: slice, by_columns: bool) -> None:
@@ -82,7 +82,7 @@ class Rows:
 
 
 @dataclass(eq=False)
-class Order(ABC):
+class Chore(ABC):
     weights: Sequence[LazyTensor]
     """Matrices of one shape, of which only the last may be amended."""
     is_partial: bool = field(default=False, init=False)
@@ -93,40 +93,40 @@ class Order(ABC):
         return reads_for(self.weights)
 
     @abstractmethod
-    def take(self, rows: Rows) -> None:
-        """Several threads call this at once, each with other rows."""
+    def take(self, band: Band) -> None:
+        """Several threads call this at once, each with another band."""
 
 
 @dataclass(frozen=True)
 class Crew:
-    """Those who fill orders."""
+    """Those who fill chores."""
 
     workers: Workers
-    """For one order."""
+    """For one chore."""
     most_threads: int
     processes: ProcessGroup
     turn: AbstractContextManager[object]
 
-    def fill(self, orders: Sequence[Order]) -> None:
-        *earlier, last = sorted(orders, key=lambda order: len(_amendments(order.weights[-1])))
-        weights = [weight for order in orders for weight in order.weights]
+    def fill(self, chores: Sequence[Chore]) -> None:
+        *earlier, last = sorted(chores, key=lambda chore: len(_amendments(chore.weights[-1])))
+        weights = [weight for chore in chores for weight in chore.weights]
         by_columns = all(weight.by_columns for weight in weights)
         is_tall = any(weight.by_columns for weight in weights)
 
         def visit(span: slice) -> None:
-            rows = Rows(span, by_columns)
+            band = Band(span, by_columns)
             with self.turn:
-                for order in earlier:
-                    order.take(rows)
-                rows.are_wanted_later = False
-                last.take(rows)
+                for chore in earlier:
+                    chore.take(band)
+                band.are_wanted_later = False
+                last.take(band)
 
         block_values = TALL_BLOCK_VALUES if is_tall else BLOCK_VALUES
         if len(reads_for(weights)) > 1:
             block_values //= 2  # so that all their blocks stay in the processor's cache
         spans = row_ranges(weights[0], block_values)
         own_spans = self.processes.own_share(spans) if len(spans) > 1 else spans
-        for order in orders:
-            order.is_partial = len(own_spans) < len(spans)
-        threads = min(self.workers.count * len(orders), self.most_threads)
+        for chore in chores:
+            chore.is_partial = len(own_spans) < len(spans)
+        threads = min(self.workers.count * len(chores), self.most_threads)
         replace(self.workers, count=threads).each(visit, own_spans)
