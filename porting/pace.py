@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import accumulate
 
-LEAD_BYTES = 512 << 20
+LEAD_BYTES = 128 << 20
 """How far anyone may be ahead of the slowest reader. The next step is always allowed, however large."""
 
 

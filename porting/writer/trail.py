@@ -17,8 +17,8 @@ from porting.writer.source_pages import SourcePages
 
 OPEN_SHARDS = 8
 """Earlier ones were freed long ago."""
-FLUSH_BYTES = 128 << 20
-MOST_UNFLUSHED_BYTES = 768 << 20
+FLUSH_BYTES = 32 << 20
+MOST_UNFLUSHED_BYTES = 128 << 20
 """Beyond this the writer waits for the disk, since a page that is used again is cheaper than a fresh one."""
 
 
