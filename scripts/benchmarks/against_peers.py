@@ -7,7 +7,8 @@ import sys
 from dataclasses import dataclass
 from functools import partial
 
-from jobs import ENVIRONMENTS, JOBS, NEWER_THAN_BASELINE
+from floor import PARTS, Profile, profile
+from jobs import ENVIRONMENTS, JOBS, NEWER_THAN_BASELINE, SOURCE_ARCHIVES
 from timing import (
     HERE,
     PORT,
@@ -35,9 +36,16 @@ class Row:
     copy_seconds: float
     reads: float | None
     """With a small page cache: the bytes read from the disk, for each byte that is needed."""
+    profile: Profile | None
 
     def speed(self, side, against="peer"):
         return self.sides[against].seconds / self.sides[side].seconds
+
+
+def _unpack(package, python):
+    root = python.parent.parent
+    run([python, "-m", "pip", "download", "--no-deps", "--no-binary", package.split("=")[0], "--dest", root, package])
+    shutil.unpack_archive(next(root.glob("*.tar.gz")), root)
 
 
 def _environment(work, name):
@@ -46,6 +54,8 @@ def _environment(work, name):
         run([sys.executable, "-m", "venv", python.parent.parent])
         for step in ENVIRONMENTS[name]:
             run([python, "-m", "pip", "install", *step.split()], os.environ | {"DS_BUILD_OPS": "0"})
+        if name in SOURCE_ARCHIVES:
+            _unpack(SOURCE_ARCHIVES[name], python)
         (python.parent / "ready").touch()
     return python
 
@@ -68,9 +78,8 @@ def _against_peer(name, billions, options):
     make(name, source, billions)
     if job.framework_writes_input:
         run([python, HERE / "peers.py", f"make_{name}", source])
-    # FastChat's package would import a web server before its script ran.
     paths = {"i": source, "peers": HERE / "peers.py"}
-    paths["fastchat"] = next(python.parent.parent.rglob("fastchat/model/apply_delta.py"), None)
+    paths["script"] = job.script and next(python.parent.parent.rglob(job.script))
     line = [*PORT, *(word.format(o=ours, **paths) for word in job.ours.split())]
     peer = [python, *(word.format(o=theirs, **paths) for word in job.peer.split())]
 
@@ -86,11 +95,14 @@ def _against_peer(name, billions, options):
     run([sys.executable, HERE / "compare.py", name, ours, theirs])
     copy = run_afresh(["sh", "-c", 'cp -r "$0" "$1" && sync', ours, theirs], theirs, ours)
     shutil.rmtree(theirs)
+    sampled = None
+    if options.profile:
+        sampled = profile([*line, UNTRAINED], partial(run_afresh, output=ours, source=source))
     reads = None
     if is_last_size and job.needed_for_each_byte:
         reads = _reads_with_small_cache([*line, UNTRAINED], source, ours, job)
     shutil.rmtree(ours)
-    return Row(title, billions, usages, copy.seconds, reads)
+    return Row(title, billions, usages, copy.seconds, reads, sampled)
 
 
 def _print(row):
@@ -109,6 +121,15 @@ def _print(row):
     )
 
 
+def _print_profiles(rows):
+    print_head(f"{rows[0].billions:g}B", *PARTS, "Floor", "Ratio at the floor")
+    ratios = [row.sides["peer"].seconds / row.profile.floor for row in rows]
+    for row, ratio in zip(rows, ratios):
+        parts = (f"{seconds:.1f}" for seconds in row.profile.core_seconds.values())
+        print_row(row.title, *parts, f"{row.profile.floor:.1f} s", f"{ratio:.1f}x")
+    print(f"\nImports: {rows[0].profile.import_seconds:.1f} s. Geometric mean: {statistics.geometric_mean(ratios):.2f}")
+
+
 def measure(options):
     for size in options.billions:
         titles = ("Peer", "Default run", "Ratio", "Unchecked", "Checks' cost", "Processor", "`cp`", "Baseline", "Read")
@@ -118,6 +139,8 @@ def measure(options):
             rows.append(_against_peer(name, size, options))
             _print(rows[-1])
         print(f"\nGeometric mean of the ratios: {statistics.geometric_mean(row.speed('default') for row in rows):.2f}")
+        if options.profile:
+            _print_profiles(rows)
     if options.chart:
         from chart import draw
 

@@ -44,6 +44,9 @@ def unfused(name, array):
 
 
 job, ours, theirs = sys.argv[1], readers(sys.argv[2]), readers(sys.argv[3])
+if job == "qwen1":  # the peer makes a Llama, whose output projections then need biases
+    for name in [name for name in theirs if name.endswith("o_proj.bias")]:
+        assert not theirs.pop(name)().any(), name
 assert ours and ours.keys() == theirs.keys(), sorted(ours.keys() ^ theirs.keys())[:5]
 for name in ours:
     mine, other = ours[name](), theirs[name]()

@@ -168,11 +168,16 @@ def qwen1(folder, billions):
     config |= {
         "vocab_size": vocabulary,
         "layer_norm_epsilon": 1e-6,
+        "initializer_range": 0.02,
+        "tie_word_embeddings": False,
         "seq_length": 8192,
         "max_position_embeddings": 8192,
     }
     (folder / "config.json").write_text(json.dumps(config))
     (folder / "qwen.tiktoken").write_text("".join(f"{base64.b64encode(bytes([n])).decode()} {n}\n" for n in range(256)))
+
+
+qwen1_bare = qwen1
 
 
 def hollow(folder, billions, sizes=None):

@@ -21,7 +21,10 @@ ENVIRONMENTS = {
         "--no-deps megatron-core==0.16.1",
     ],
     "quantisers": [TORCH, "transformers==5.27.1 peft==0.22.0 bitsandbytes==0.51.0 compressed-tensors==0.21.0"],
+    "llamafactory": [TORCH, "transformers==5.27.1 fire"],
 }
+SOURCE_ARCHIVES = {"llamafactory": "llamafactory==0.9.5"}
+"""Unpacked into the environment, since the wheel lacks the script."""
 
 
 @dataclass(frozen=True)
@@ -35,10 +38,14 @@ class Job:
     """In billions of parameters: what the peer can hold in 24 GB."""
     needed_for_each_byte: int = 0
     """Of the output. A job that says it is also run with a small page cache."""
+    script: str = ""
+    """The peer's {script}, which is looked for in its environment."""
 
 
 ZERO = "-m deepspeed.utils.zero_to_torch {i} {o} --dtype bf16"
-FASTCHAT = "{fastchat} --base-model-path {i}/base --delta-path {i}/delta --target-model-path {o}"
+FASTCHAT = "{script} --base-model-path {i}/base --delta-path {i}/delta --target-model-path {o}"
+"""As a module it would import a web server first."""
+LLAMAFY = "{script} --input_dir {i} --output_dir {o} --save_safetensors"
 ACCELERATE = "-m accelerate.commands.merge {i}/pytorch_model_fsdp_0 {o}"
 TO_MEGATRON = "export {i} {o} --to megatron --tensor-parallel 2"
 JOBS = {
@@ -47,10 +54,13 @@ JOBS = {
     "meta": Job("Meta, 2 ranks", "{i} {o}", "transformers-4.47", "{peers} meta {i} {o}", needed_for_each_byte=1),
     "mindspore": Job("MindSpore", "{i} {o}", "mindspore", "{peers} mindspore {i} {o}", True),
     "paddle": Job("Paddle, 4 ranks", "{i} {o}", "paddle", "{peers} paddle {i} {o}", True),
-    "delta": Job("Delta", "{i}/base {o} --delta {i}/delta", "fastchat", FASTCHAT, needed_for_each_byte=2),
+    "delta": Job(
+        "Delta", "{i}/base {o} --delta {i}/delta", "fastchat", FASTCHAT, needed_for_each_byte=2, script="apply_delta.py"
+    ),
     "megatron": Job("Megatron torch_dist", "{i} {o}", "transformers-5", "{peers} megatron {i} {o}"),
     "megatron_moe": Job("Megatron MoE", "{i} {o}", "transformers-5", "{peers} megatron {i} {o}"),
-    "qwen1": Job("Qwen 1", "{i} {o}", "transformers-5", "{peers} qwen1 {i} {o}"),
+    "qwen1": Job("Qwen 1", "{i} {o}", "llamafactory", LLAMAFY, script="llamafy_qwen.py"),
+    "qwen1_bare": Job("The same, against safetensors alone", "{i} {o}", "transformers-5", "{peers} qwen1 {i} {o}"),
     "fsdp": Job("FSDP, 8 ranks", "{i} {o}", "transformers-5", ACCELERATE, needed_for_each_byte=1),
     "moe": Job("MoE from FSDP", "{i} {o}", "transformers-5", "{peers} moe {i} {o}"),
     "lora": Job("LoRA merge", "{i}/base {o} --lora {i}/lora", "transformers-5", "{peers} lora {i} {o}"),
@@ -71,6 +81,7 @@ JOBS = {
 NEWER_THAN_BASELINE = (
     "megatron_moe",
     "qwen1",
+    "qwen1_bare",
     "fp8",
     "nf4",
     "q4_k_m",
