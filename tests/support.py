@@ -254,11 +254,11 @@ def write_mindspore(path, tensors):
 
 
 def write_mindformers(folder, state, config, layout):
-    """`layout` is "stacked", "interleaved", or "pairs" for the earliest unfused files. No version is recorded."""
+    """`layout` is "stacked" or "interleaved" for fused files, else "halves" or "pairs". No version is recorded."""
     folder.mkdir(parents=True)
     heads, kv_heads, width = (config[key] for key in ("num_attention_heads", "num_key_value_heads", "hidden_size"))
     named = under_metas_names(state, width // heads, rope_pairs=layout == "pairs")
-    for layer in range(config["num_hidden_layers"] * (layout != "pairs")):
+    for layer in range(config["num_hidden_layers"] * (layout in ("stacked", "interleaved"))):
         at = f"layers.{layer}."
         qkv = [named.pop(f"{at}attention.w{part}.weight") for part in "qkv"]
         mlp = [named.pop(f"{at}feed_forward.w{part}.weight") for part in "13"]

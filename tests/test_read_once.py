@@ -6,7 +6,7 @@ from collections import Counter, OrderedDict
 
 import pytest
 import torch
-from support import CASES, Case, tiny, trained, write_meta, write_zero
+from support import CASES, Case, tiny, trained, write_meta, write_mindformers, write_zero
 
 import porting
 from porting import pace
@@ -55,9 +55,9 @@ class PageCache:
         return sum(self.misses[status.st_ino] for status in statuses) / sum(status.st_size for status in statuses)
 
 
-def deep_model(seed=0):
+def deep_model(seed=0, **changes):
     """Its matrices are small in value, since a pass is repeated for a model that blows up noise."""
-    model = tiny(seed=seed, num_hidden_layers=LAYERS, hidden_size=256, intermediate_size=768)
+    model = tiny(seed=seed, num_hidden_layers=LAYERS, hidden_size=256, intermediate_size=768, **changes)
     for parameter in model.parameters():
         parameter.data *= 0.1
     return model
@@ -88,6 +88,13 @@ def lora(folder):
     return {"lora": folder / "lora"}
 
 
+def open_choice(folder):
+    """With a tokenizer, both orders of the RoPE rows are tried."""
+    model = deep_model(vocab_size=1024)
+    write_mindformers(folder / "base", model.state_dict(), model.config.to_dict() | {"rope_theta": 1e4}, "halves")
+    return {"tokenizer": Case(CASES / "meta-llama2-mp2").file("tokenizer.model"), "allow_untrained": True}
+
+
 def shares_missed(monkeypatch, tmp_path, write):
     options = write(tmp_path / "inputs")
     monkeypatch.setattr(pace, "LEAD_BYTES", 2 << 20)
@@ -97,7 +104,7 @@ def shares_missed(monkeypatch, tmp_path, write):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("write", [meta, zero, delta, lora])
+@pytest.mark.parametrize("write", [meta, zero, delta, lora, open_choice])
 def test_a_source_larger_than_the_cache_is_read_once(monkeypatch, tmp_path, write):
     of_source, of_output = shares_missed(monkeypatch, tmp_path, write)
     assert 0.99 < of_source < 1.1 and of_output < 0.02

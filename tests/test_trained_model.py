@@ -131,13 +131,15 @@ def test_rounding_raises_no_false_alarm(tmp_path, out, dtype, with_lora):
         assert report.check("rounding").measures["max_error"] > 3 * report.check("logits").measures["limit"]
 
 
-@pytest.mark.parametrize("layout", ["stacked", "interleaved", "pairs"])
+@pytest.mark.parametrize("layout", ["stacked", "interleaved", "halves", "pairs"])
 def test_the_text_tells_mindformers_layouts_apart(tmp_path, out, layout):
     original = downloaded(BASE)
     source = write_mindformers(tmp_path / "source", weights(original), read_json(original / "config.json"), layout)
     report = porting.port(source, out, tokenizer=original)
     assert same_weights(weights(out), weights(original))
     assert any("clear winner" in note for note in report.notes)
+    assert report.config["rope_order" if layout in ("halves", "pairs") else "mindformers_version"].origin == "tested"
+    assert report.resumed_shards == 0 and porting.verify(out).ok
 
 
 def test_a_dataset_file_supplies_the_text(tmp_path):

@@ -66,6 +66,7 @@ def write_and_check(
     processes: ProcessGroup,
     evaluator: Evaluator | None,
     add_side_files: Callable[[], None],
+    trials: Sequence[Task] = (),
 ) -> tuple[list[Check], int]:
     """The checks, and the number of shards that an earlier run had finished."""
     inputs, is_first = planner.inputs, processes.rank == 0
@@ -81,7 +82,7 @@ def write_and_check(
     if folder_check and processes.size == 1:
         on_disk = writer.as_written()
         trail = followed_trail(on_disk, steps.names, set(plan.ties.values()), inputs)
-        pace, tasks = trail.pace, folder_check.early_tasks(on_disk)
+        pace, tasks = trail.pace, [*folder_check.early_tasks(on_disk), *trials]
 
     with SourceCheck.watching(inputs, tensors.values(), is_first, pace) as source_check, ExitStack() as stack:
         with ExitStack() as riding:

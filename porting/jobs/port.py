@@ -1,12 +1,14 @@
 """Convert, check, and push if asked."""
 
 import shutil
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from porting.checks.choices import settle
+from porting.checks.choices import guess
 from porting.checks.evaluator import Evaluator
+from porting.checks.machine import Task
 from porting.checks.plot import check_can_plot, plot
 from porting.errors import BadInput
 from porting.findings import Check
@@ -102,9 +104,7 @@ def port(source: PathLike, output: PathLike | None, options: Options) -> Report:
                 if path
                 else lock_upload_folder(stack, str(options.push_to_hub), inputs)
             )
-        plan = settle(planner, evaluator)
-        report = describe_plan(plan)
-        report.inputs = inputs.described
+        guessed = guess(planner, evaluator)
         destination = None
         if processes.rank == 0:
             staging.output.check(protected(inputs), staging.root)  # planning read the tokenizer too
@@ -114,10 +114,20 @@ def port(source: PathLike, output: PathLike | None, options: Options) -> Report:
             staging = Staging(*processes.share(None))
         path = staging.output.path
 
-        def add_side_files() -> None:
-            staging.add_files(sparing_licences(plan.files.carried, staging.output.path) | side_files(plan))
+        def write(plan: Plan, trials: Sequence[Task] = ()) -> tuple[list[Check], int]:
+            def add_side_files() -> None:
+                staging.add_files(sparing_licences(plan.files.carried, staging.output.path) | side_files(plan))
 
-        checks, report.resumed_shards = write_and_check(planner, plan, staging, processes, evaluator, add_side_files)
+            return write_and_check(planner, plan, staging, processes, evaluator, add_side_files, trials)
+
+        checks, resumed_shards = write(guessed.plan, guessed.trials)
+        plan, was_guessed = guessed.outcome()
+        if not was_guessed:
+            staging.wait_for_disk()
+            checks, _ = write(plan)
+            resumed_shards = 0
+        report = describe_plan(plan)
+        report.inputs, report.resumed_shards = inputs.described, resumed_shards
         if processes.rank:
             processes.part()
             return report
