@@ -3,7 +3,6 @@
 import json
 import os
 import pickle
-import resource
 import zipfile
 
 import pytest
@@ -196,14 +195,17 @@ def test_bombs_are_refused_under_a_cap_on_memory_and_time(tmp_path):
         torch_zip(tmp_path / f"{number}{name}", content) if name == "a.pt" else (
             tmp_path / f"{number}{name}"
         ).write_bytes(content)
-    script = "import porting, sys\nfor path in sys.argv[1:]:\n    assert porting.inspect(path).problems"
-
-    def cap():
-        resource.setrlimit(resource.RLIMIT_DATA, (2**30, 2**30))
-        resource.setrlimit(resource.RLIMIT_CPU, (40, 40))
-
+    script = """
+import porting, re, resource, sys
+assert porting.inspect("absent").problems
+libraries = int(re.search(r"VmData:\\s*(\\d+)", open("/proc/self/status").read())[1]) << 10
+resource.setrlimit(resource.RLIMIT_DATA, (libraries + 650_000_000,) * 2)
+resource.setrlimit(resource.RLIMIT_CPU, (40, 40))
+for path in sys.argv[1:]:
+    assert porting.inspect(path).problems
+"""
     env = os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-    assert subprocess.run([sys.executable, "-c", script, *tmp_path.iterdir()], preexec_fn=cap, env=env).returncode == 0
+    assert subprocess.run([sys.executable, "-c", script, *tmp_path.iterdir()], env=env).returncode == 0
 
 
 def test_absurd_counts_are_refused(case, source, out):

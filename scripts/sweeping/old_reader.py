@@ -1,5 +1,6 @@
 """Load ported folders in transformers 4.57: python old_reader.py WORK CLASS..."""
 
+import inspect
 import json
 import sys
 from pathlib import Path
@@ -25,6 +26,18 @@ OTHER_CODE = {
 """Classes that 4.57 builds or runs otherwise, whatever the config says."""
 
 
+def find_annotated_configs():
+    """4.57 looks for a class's own annotations where Python kept them until 3.13, and so takes its parent's config."""
+    register = transformers.PreTrainedModel.__init_subclass__.__func__
+
+    def register_with_own_config(cls, **options):
+        if "config_class" not in vars(cls) and (config := inspect.get_annotations(cls).get("config")):
+            cls.config_class = config
+        register(cls, **options)
+
+    transformers.PreTrainedModel.__init_subclass__ = classmethod(register_with_own_config)
+
+
 def outcome_of(folder):
     name = folder.name
     if not hasattr(transformers, name):
@@ -43,4 +56,5 @@ def outcome_of(folder):
 
 assert transformers.__version__.startswith("4.57")
 torch.set_num_threads(1)
+find_annotated_configs()
 print(json.dumps([outcome_of(Path(sys.argv[1], name)) for name in sys.argv[2:]]))
