@@ -1,10 +1,11 @@
 """The Python API. torch and transformers are imported by the first call, not by `import porting`."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import Any, Unpack
+
+lazy import torch
+lazy from transformers import PreTrainedModel
 
 from porting.errors import EnvironmentFailure, PortError, cause_of, did_you_mean
 from porting.options import (
@@ -20,10 +21,6 @@ from porting.options import (
     PushOptions,
 )
 from porting.report import Report
-
-if TYPE_CHECKING:
-    import torch
-    from transformers import PreTrainedModel
 
 
 @contextmanager

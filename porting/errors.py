@@ -1,7 +1,5 @@
 """The failures that users are told about, each with its exit status."""
 
-from __future__ import annotations
-
 import difflib
 import struct
 import traceback

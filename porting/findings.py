@@ -1,7 +1,5 @@
 """What a command found, as plain data. A failure carries it, and `Report` stores it."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass, field
 from typing import Any, Literal

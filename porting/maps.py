@@ -7,7 +7,7 @@ import traceback
 from functools import cache
 from importlib.metadata import entry_points
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from porting.errors import BadInput, MapError, cause_of, did_you_mean
 from porting.options import PathLike
@@ -15,7 +15,6 @@ from porting.rules import Dialect, OldSpelling, Target, TextSplitting, Tokenizer
 
 ENTRY_POINT_GROUP = "port_model.maps"
 KINDS = (Dialect, TokenizerFamily, TokenizerClass, TextSplitting, OldSpelling, Target, Twins)
-Kind = TypeVar("Kind")
 
 
 def _offered_by(loaded: Any) -> list[Any]:
@@ -36,7 +35,7 @@ def _offered() -> list[Any]:
     return list(dict.fromkeys(value for point in points for value in _offered_by(point.load())))
 
 
-def offered(kind: type[Kind]) -> list[Kind]:
+def offered[Kind](kind: type[Kind]) -> list[Kind]:
     return [value for value in _offered() if isinstance(value, kind)]
 
 

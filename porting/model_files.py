@@ -1,7 +1,5 @@
 """Which files of a folder or a repo make up a model. Only these are pushed, and only these are ever replaced."""
 
-from __future__ import annotations
-
 import ast
 import hashlib
 import re

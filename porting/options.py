@@ -1,7 +1,5 @@
 """The options that the command line and the Python API share. docs/reference.md describes each."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence

@@ -1,7 +1,5 @@
 """Keeping a writer and the readers that follow it close together, so that all of them find the same pages cached."""
 
-from __future__ import annotations
-
 import bisect
 import threading
 from collections.abc import Callable, Iterator, Sequence

@@ -1,18 +1,15 @@
 """Several processes on one filesystem, as torchrun or `accelerate launch` starts them."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
 from porting.errors import EnvironmentFailure
 
-Item = TypeVar("Item")
 Advance = Callable[[int], None]
 
 
@@ -32,7 +29,7 @@ class ProcessGroup:
     def wait_for_all(self) -> None:
         self.gather(None)
 
-    def own_share(self, items: Sequence[Item]) -> Sequence[Item]:
+    def own_share[Item](self, items: Sequence[Item]) -> Sequence[Item]:
         return items[self.rank :: self.size]
 
     def summed(self, values: torch.Tensor) -> torch.Tensor:

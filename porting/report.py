@@ -1,7 +1,5 @@
 """The result of every command, and the content of `port_report.json`."""
 
-from __future__ import annotations
-
 import json
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path

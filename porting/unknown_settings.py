@@ -1,7 +1,5 @@
 """What becomes of recorded settings that may change the model and that nothing here knows."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any

@@ -1,7 +1,5 @@
 """From a source's ranks to a checkpoint. Tensor-parallel ranks are joined here, by the map's rules."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase

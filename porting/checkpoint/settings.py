@@ -1,7 +1,5 @@
 """All that is known of a checkpoint's settings, and which account wins where two differ."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from enum import IntEnum, auto

@@ -1,7 +1,5 @@
 """The checkpoint as a value: its tensors, its settings, its map, and what overlays did to it."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace

@@ -1,7 +1,5 @@
 """Settling what names and shapes leave open, from the weights' values."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace

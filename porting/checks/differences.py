@@ -1,7 +1,5 @@
 """How far one tensor is from another, in one pass over both."""
 
-from __future__ import annotations
-
 import math
 
 import torch

@@ -1,7 +1,5 @@
 """What the checks and the trials of open choices share: the machine, the user's evidence, and passes already run."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace

@@ -1,7 +1,5 @@
 """Checking an export: its map's reference, on the written files and rank by rank, against SOURCE."""
 
-from __future__ import annotations
-
 from functools import partial
 
 import torch

@@ -1,7 +1,5 @@
 """Checking a folder against the plan that it should follow."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Where the checks run: the device, the threads and the processes, and the pace that they keep with the writer."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, wait
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress

@@ -1,7 +1,5 @@
 """Images and sound for a probe. Configs do not state their inputs' shapes, so each kind has several guesses."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 

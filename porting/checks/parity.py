@@ -1,7 +1,5 @@
 """Judging two forward passes against each other."""
 
-from __future__ import annotations
-
 import copy
 import math
 from dataclasses import dataclass, field

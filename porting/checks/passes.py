@@ -1,7 +1,5 @@
 """The checks that run the folder's model."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """The batch on which two sides are compared, built from what the model takes."""
 
-from __future__ import annotations
-
 import inspect
 import math
 from collections.abc import Iterator

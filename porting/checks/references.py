@@ -1,7 +1,5 @@
 """What the user gives to compare with: recorded logits, or another transformers model."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Taking the rounding out of a written tensor, so that the mapping can be judged in float32."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 

@@ -1,7 +1,5 @@
 """The models that can be run for a plan: its source, the plan itself, and any weights under its config."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial

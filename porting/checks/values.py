@@ -1,7 +1,5 @@
 """Comparing tensors value by value, where no forward pass is needed or none reached them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 

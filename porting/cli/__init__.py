@@ -1,12 +1,13 @@
 """The command line: the only part that prints or exits."""
 
-from __future__ import annotations
-
 import gc
 import os
 import signal
 import sys
+import threading
 from typing import NoReturn
+
+from tqdm import tqdm
 
 
 def main(may_be_launched: bool = False) -> NoReturn:
@@ -15,6 +16,7 @@ def main(may_be_launched: bool = False) -> NoReturn:
     gc.set_threshold(2_000_000)
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy would start threads that spin, and we never use
     os.environ.setdefault("HF_DEACTIVATE_ASYNC_LOAD", "1")  # the load check reads no values, so threads only contend
+    tqdm.set_lock(threading.RLock())  # its own is a named semaphore, which our quick exit would leave behind
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     from porting.cli.commands import run
 

@@ -1,7 +1,5 @@
 """Each option's spelling and help, written once for all commands."""
 
-from __future__ import annotations
-
 import inspect
 import json
 from collections.abc import Callable, Iterable

@@ -1,7 +1,5 @@
 """A GGUF file's metadata and tensors. The `gguf` package maps the whole file to read them, so that is done here."""
 
-from __future__ import annotations
-
 import math
 import struct
 from dataclasses import dataclass

@@ -47,7 +47,7 @@ class Message:
                 return value - (1 << 64) if value >> 63 else value
         raise ValueError("a number never ends")
 
-    def fields(self, most: int = limits.TENSORS) -> Iterator[tuple[int, "int | Message"]]:
+    def fields(self, most: int = limits.TENSORS) -> Iterator[tuple[int, int | Message]]:
         position = self.start
         for _ in range(most + 1):
             if position == self.stop:
@@ -66,7 +66,7 @@ class Message:
     def numbers(self, field: int) -> list[int]:
         return [value for number, value in self.fields(64) if number == field and isinstance(value, int)]
 
-    def messages(self, field: int, most: int = 64) -> list["Message"]:
+    def messages(self, field: int, most: int = 64) -> list[Message]:
         return [value for number, value in self.fields(most) if number == field and isinstance(value, Message)]
 
     def text(self, field: int) -> str:

@@ -1,7 +1,5 @@
 """The one pickle reader. It imports nothing: a global is only a name, and calling one gives an inert record."""
 
-from __future__ import annotations
-
 import struct
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """Files of `torch.save`: a zip, or the run of pickles that came before it."""
 
-from __future__ import annotations
-
 import io
 import struct
 import zipfile

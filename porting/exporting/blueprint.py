@@ -1,7 +1,5 @@
 """The tensors that one rank of a framework holds, worked out from a plan's names and shapes."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass

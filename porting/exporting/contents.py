@@ -1,7 +1,5 @@
 """What goes into each slot of the hollow checkpoint, and at which step of the model."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import PurePath

@@ -1,7 +1,5 @@
 """Planning the hollow checkpoint by its map's forward tables, and holding the result to SOURCE's plan."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product

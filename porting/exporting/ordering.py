@@ -1,7 +1,5 @@
 """From `--to` and the counts of ranks to the frames of the files. What a format cannot hold is refused."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """The two ways to say which files an export has: those of a template, or those of a format."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePath

@@ -1,7 +1,5 @@
 """The frames of a checkpoint's own files, without its optimizer. Each slot starts out with the template's values."""
 
-from __future__ import annotations
-
 import copy
 import os
 import re

@@ -1,7 +1,5 @@
 """Weight files that lie with a checkpoint and are not part of it. Each may be the model that the user wants."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
@@ -35,7 +33,7 @@ def _weights_in(folder: Folder, name: str) -> Tensors:
     try:
         file = folder.unrecorded().file(name)
         tensors = weights_in(read_file(file), file.path).tensors
-    except (BadInput, ValueError):
+    except BadInput, ValueError:
         return {}
     return tensors if any(map(OF_A_MODEL.search, tensors)) else {}
 

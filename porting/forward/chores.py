@@ -1,7 +1,5 @@
 """Work on matrices, a few rows at a time. Chores that are filled together share each read."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager

@@ -1,7 +1,5 @@
 """Passes that run side by side meet at each matrix that they share, so that it is read and dequantised once."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future

@@ -1,7 +1,5 @@
 """One forward pass. It keeps account of the weights that take part, and tries those that the batch leaves idle."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 

@@ -1,7 +1,5 @@
 """Float32 products on lazy weights, a block at a time. An overlay runs beside its base, as it did in training."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """The record of one forward pass, small enough to keep for any model."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cache

@@ -47,7 +47,7 @@ def _front_matter(card: str | None) -> dict[str, Any]:
     found = FRONT_MATTER.match(card or "")
     try:
         values = parse_yaml(found[1]) if found else None
-    except (yaml.YAMLError, RecursionError, ValueError):
+    except yaml.YAMLError, RecursionError, ValueError:
         return {}
     return values if isinstance(values, dict) else {}
 

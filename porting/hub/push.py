@@ -1,7 +1,5 @@
 """Sending a model's files to the Hub in one commit."""
 
-from __future__ import annotations
-
 import io
 import threading
 from collections.abc import Iterable, Mapping

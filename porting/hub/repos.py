@@ -1,7 +1,5 @@
 """A Hub repo at one commit, as a folder. Its files are downloaded into the client's cache, or read by range."""
 
-from __future__ import annotations
-
 import glob
 from dataclasses import dataclass, field
 from functools import cached_property

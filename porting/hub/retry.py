@@ -5,7 +5,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import TypeVar
 
 import httpx2
 from huggingface_hub import get_session
@@ -21,7 +20,6 @@ from porting.errors import BadInput, EnvironmentFailure, cause_of
 from porting.options import Notice, Progress
 from porting.publishable import redacted_secrets
 
-Result = TypeVar("Result")
 PAUSES = (1, 3, 9)
 SILENT_SECONDS = 600
 LONGEST_WAIT_SECONDS, MOST_WAITS = 3600, 6
@@ -122,7 +120,7 @@ def _failure(what: str, error: BaseException) -> EnvironmentFailure:
     return EnvironmentFailure(f"{what} failed ({code}{redacted_secrets(said)}).{advice}")
 
 
-def retried(what: str, step: Callable[[], Result], progress: Progress | None) -> Result:
+def retried[Result](what: str, step: Callable[[], Result], progress: Progress | None) -> Result:
     pauses, limits_met = list(PAUSES), 0
     while True:
         try:

@@ -1,7 +1,5 @@
 """Opening a LoRA adapter: one that was given, or one inside the source."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import PureWindowsPath

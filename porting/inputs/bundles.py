@@ -1,7 +1,5 @@
 """Opening a checkpoint that holds several trained parts, each with its own LoRA settings, as a map declares them."""
 
-from __future__ import annotations
-
 from porting.checkpoint import Checkpoint, without_wrappers
 from porting.errors import BadInput, reading, some
 from porting.inputs.opened import Inputs

@@ -1,7 +1,5 @@
 """Opening the companions that a map declares: a tower that a config names, and a projector that was saved alone."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 from porting.checkpoint import Checkpoint, Level

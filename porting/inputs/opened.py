@@ -1,7 +1,5 @@
 """The inputs of one job, once they are open."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import PurePath

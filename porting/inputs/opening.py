@@ -1,7 +1,5 @@
 """From the options to open inputs."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 from dataclasses import replace
 from fnmatch import fnmatchcase

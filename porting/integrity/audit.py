@@ -1,7 +1,5 @@
 """Checking CRCs and copies on the blocks that a job reads anyway, and then on whatever it did not read."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial

@@ -3,8 +3,6 @@
 Meant zeros fill whole tensors, rows or columns. A copy stops wherever its last buffer ended.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 import numpy as np

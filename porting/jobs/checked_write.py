@@ -1,7 +1,5 @@
 """Writing a plan into the staging folder, with the checks riding along a layer behind."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 

@@ -1,7 +1,5 @@
 """The steps that several commands share."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path

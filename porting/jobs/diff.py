@@ -1,7 +1,5 @@
 """Compare two checkpoints of any formats, and write the delta between them."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace

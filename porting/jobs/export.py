@@ -1,7 +1,5 @@
 """Write a framework's own files from any source, and check them."""
 
-from __future__ import annotations
-
 import re
 from contextlib import ExitStack
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """What goes out of a finished folder: a list of files, cleaned of what is private."""
 
-from __future__ import annotations
-
 import json
 import re
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """The `source` check: all that the inputs' own files can show, found while a job reads them."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager

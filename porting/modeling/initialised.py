@@ -1,7 +1,5 @@
 """A tensor that a checkpoint may lack, with the values that its class gives it."""
 
-from __future__ import annotations
-
 import copy
 from dataclasses import dataclass
 from functools import cached_property

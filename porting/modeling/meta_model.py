@@ -1,7 +1,5 @@
 """A transformers model on the meta device, and what it expects of a checkpoint."""
 
-from __future__ import annotations
-
 import copy
 import re
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """The other classes of a model's type, which tell what a tensor is that has no place in its own class."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterator, Mapping
 
 from porting.errors import BadInput

@@ -1,7 +1,5 @@
 """The conversions that give a model's tensors the names and layouts which transformers 4 loads too."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from transformers.conversion_mapping import get_model_conversion_mapping

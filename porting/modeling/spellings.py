@@ -1,7 +1,5 @@
 """Writing a config so that transformers 4 and 5 read the same model. Version 4 silently takes its own defaults."""
 
-from __future__ import annotations
-
 import dataclasses
 import json
 import re

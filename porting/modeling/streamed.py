@@ -1,7 +1,5 @@
 """Running a transformers model whose weights stay on the disk until an operation wants them."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager

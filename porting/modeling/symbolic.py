@@ -1,7 +1,5 @@
 """A stand-in for a torch tensor, so that transformers' own weight conversions can run on lazy tensors."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce

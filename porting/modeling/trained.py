@@ -1,7 +1,5 @@
 """A model as an adapter knows it: by its names in memory, perhaps those of its text model alone."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property

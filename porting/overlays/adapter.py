@@ -1,7 +1,5 @@
 """A LoRA adapter in peft's terms: its factors by module, and the tensors that are saved whole beside them."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass, field
 from typing import Any

@@ -1,7 +1,5 @@
 """A base that is ready for an adapter, with what is known of the model that was trained."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Protocol

@@ -1,7 +1,5 @@
 """Merging a LoRA adapter into its base."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Adapters on parameters that are no module's `weight`, such as a stack of all experts: peft's `target_parameters`."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 

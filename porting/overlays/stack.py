@@ -1,7 +1,5 @@
 """All the overlays of one job, and the order in which they apply."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 

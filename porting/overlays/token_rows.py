@@ -1,7 +1,5 @@
 """Rows of an embedding that were trained one by one: peft's trainable tokens."""
 
-from __future__ import annotations
-
 from porting.errors import ShapeError
 from porting.overlays.adapter import Adapter
 from porting.overlays.lora_settings import contradiction

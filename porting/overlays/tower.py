@@ -1,7 +1,5 @@
 """A vision tower that a checkpoint names, laid beside the checkpoint's own tensors."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field, replace
 
 from porting.checkpoint import Checkpoint, Level

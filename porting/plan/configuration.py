@@ -1,7 +1,5 @@
 """The architecture and the config: from a map's tables, or from the config.json of a source that needs no map."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any

@@ -1,7 +1,5 @@
 """A draft: what names and shapes make of a checkpoint. It may have problems and open choices, and gives one plan."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any

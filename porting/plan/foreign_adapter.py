@@ -1,7 +1,5 @@
 """An adapter in a framework's names, over a base in others. Its updates go through that framework's map."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from porting.checkpoint import Checkpoint, Level

@@ -1,7 +1,5 @@
 """An adapter that brings a head of its own, and so makes another class of its base."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any

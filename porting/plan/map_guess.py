@@ -1,7 +1,5 @@
 """A first map for a model that has none, guessed from names and shapes."""
 
-from __future__ import annotations
-
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping

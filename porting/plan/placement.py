@@ -1,7 +1,5 @@
 """Accounting for every tensor: each of the source's is used or dropped, and each of the model's is filled."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field

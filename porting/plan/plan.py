@@ -1,7 +1,5 @@
 """The plan: a frozen value that says all that will be written. It has no problems and no open choices."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """From the inputs to a draft, by names and shapes alone."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any

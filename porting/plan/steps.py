@@ -1,7 +1,5 @@
 """The order in which a model uses its tensors, as steps: each layer is one, and so is each tensor between layers."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Token ids in the config and the generation config, made to agree with the tokenizer."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Mapping
 from dataclasses import dataclass

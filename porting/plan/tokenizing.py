@@ -1,7 +1,5 @@
 """The tokenizer that goes with a checkpoint. Its files are read once, however many drafts are made."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 

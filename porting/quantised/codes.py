@@ -1,7 +1,5 @@
 """The numbers that stored codes stand for, before any scale. All but `Bytes` are float32 matrices."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import cached_property
 

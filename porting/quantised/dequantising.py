@@ -1,7 +1,5 @@
 """Putting each weight in the place of its codes and scales. Whatever is left over stops the run."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator

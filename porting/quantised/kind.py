@@ -1,7 +1,5 @@
 """What a kind of quantisation is asked, and what it answers."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any

@@ -1,7 +1,5 @@
 """`(code - zero) * scale` in float32, where the codes of one tile share a scale."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache

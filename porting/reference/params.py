@@ -1,7 +1,5 @@
 """What a reference may know of a checkpoint's settings."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any

@@ -1,7 +1,5 @@
 """Rotary positions: the frequencies, the ways to stretch them, and the two orders of a head's rows."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """A checkpoint's tensors as a reference sees them: under the source's names, and as each rank holds them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property

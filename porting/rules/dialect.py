@@ -1,7 +1,5 @@
 """A dialect: one framework's way of storing one family of models."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """The rows of a map's config table: the ways in which a value is found."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar

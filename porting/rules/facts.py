@@ -1,7 +1,5 @@
 """The values that a map works out about a checkpoint, each with where it came from."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property

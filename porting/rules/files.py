@@ -1,7 +1,5 @@
 """What a map says about files: those by which its model is known, and the companions that come with it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any

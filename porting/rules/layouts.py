@@ -1,7 +1,5 @@
 """How a source arranges a tensor's values. Each layout undoes one arrangement, and they apply in order."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol

@@ -1,7 +1,5 @@
 """A fact about a checkpoint, and what it rests on."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any

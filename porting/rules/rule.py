@@ -1,7 +1,5 @@
 """The rows of a map's table of tensors."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable
 from dataclasses import dataclass

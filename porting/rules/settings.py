@@ -3,8 +3,6 @@
 A trainer records hundreds of settings and gains more with each release, so those that no map lists are judged by name.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Collection, Mapping
 from fnmatch import fnmatchcase

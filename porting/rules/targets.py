@@ -1,7 +1,5 @@
 """What `export --to` needs beyond a map: which of its rules to run backwards, and the framework's settings."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any

@@ -1,7 +1,5 @@
 """What a tokenizer has in its code and not in its files."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum

@@ -1,11 +1,9 @@
 """What a format is asked, and what it answers."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 from porting import limits
 from porting.containers.torch_file import saved_as
@@ -17,7 +15,6 @@ from porting.tensors import LazyTensor
 Tensors = dict[str, LazyTensor]
 Checksum = Callable[[Callable[[float], None]], None]
 """Verifies a file, and tells its argument what share of it is done."""
-Declaration = TypeVar("Declaration")
 NOTHING = "(?!)"
 """A pattern that no name matches."""
 NUMBER = re.compile(r"\d{1,18}")
@@ -40,7 +37,7 @@ class Request:
     dialects: Sequence[Dialect] = ()
     """The maps that may say by which files their models are known."""
 
-    def declared(self, kind: type[Declaration]) -> list[Declaration]:
+    def declared[Declaration](self, kind: type[Declaration]) -> list[Declaration]:
         return [entry for dialect in self.dialects for entry in dialect.known_by if isinstance(entry, kind)]
 
     def points_at(self, pattern: str) -> bool:

@@ -1,7 +1,5 @@
 """Files and folders behind an fsspec URL, such as s3:// or gs://."""
 
-from __future__ import annotations
-
 import re
 import time
 from collections.abc import Callable
@@ -10,7 +8,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
 from pathlib import PurePath, PurePosixPath
-from typing import Any, TypeVar
+from typing import Any
 
 from porting.errors import BadInput, EnvironmentFailure, PortError, cause_of, damaged
 from porting.publishable import redacted_secrets
@@ -18,7 +16,6 @@ from porting.storage.file import REMOTE_THREADS, File
 from porting.storage.folder import Folder, Location
 from porting.storage.remote import RemoteFile
 
-Result = TypeVar("Result")
 URL = re.compile(r"([a-z][a-z0-9+]*)(://|::).*", re.DOTALL)
 DRIVERS = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs", "abfs": "adlfs"}
 VERSION_KEYS = ("ETag", "etag", "generation", "mtime", "LastModified", "Last-Modified", "last_modified", "created")
@@ -27,12 +24,12 @@ PAUSES = (0.5, 2, 6, 15)
 SECONDS_BETWEEN_LOOKS = 20
 
 
-def _retried(what: object, step: Callable[[], Result]) -> Result:
+def _retried[Result](what: object, step: Callable[[], Result]) -> Result:
     """Each driver has its own exceptions. FileNotFoundError passes, since a caller may expect it."""
     for pause in (*PAUSES, None):
         try:
             return step()
-        except (PortError, FileNotFoundError):
+        except PortError, FileNotFoundError:
             raise
         except Exception as error:
             is_refusal = isinstance(error, PermissionError) or "Credential" in type(error).__name__
@@ -148,7 +145,7 @@ class BucketFolder(Folder):
             return {}
         try:
             entries = _retried(self, lambda: self.store.filesystem.ls(self.key, detail=True))
-        except (FileNotFoundError, NotADirectoryError):
+        except FileNotFoundError, NotADirectoryError:
             return {}
         except EnvironmentFailure as error:
             if isinstance(error.__cause__, PermissionError) and self.may_be_hidden:

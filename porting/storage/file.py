@@ -1,7 +1,5 @@
 """A file is anything with a size, a version and reads by range."""
 
-from __future__ import annotations
-
 import io
 import mmap
 import os
@@ -12,11 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePath
-from typing import ClassVar, TypeVar
+from typing import ClassVar
 
 from porting.errors import BadInput, Damaged, damaged
 
-Result = TypeVar("Result")
 REMOTE_THREADS = 8
 """Requests under way at once. Each has a block's buffers, so this also bounds how far reading runs ahead."""
 
@@ -163,7 +160,7 @@ class GrowingFile(LocalFile):
         pass
 
 
-def each(function: Callable[[File], Result], files: Sequence[File]) -> list[Result]:
+def each[Result](function: Callable[[File], Result], files: Sequence[File]) -> list[Result]:
     """Remote files are read side by side, since most of the time is spent waiting."""
     if len(files) < 2 or not files[0].is_remote:
         return [function(file) for file in files]

@@ -1,7 +1,5 @@
 """A folder of input files, and the text files in it."""
 
-from __future__ import annotations
-
 import copy
 import io
 import json
@@ -151,7 +149,7 @@ class LocalFolder(Folder):
     def _listing(self) -> dict[str, bool]:
         try:
             return {entry.name: entry.is_dir() for entry in os.scandir(self.path)}
-        except (FileNotFoundError, NotADirectoryError):
+        except FileNotFoundError, NotADirectoryError:
             return {}
 
     def _open(self, names: list[str]) -> list[File]:

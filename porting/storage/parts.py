@@ -1,7 +1,5 @@
 """Parts of a file that are files themselves."""
 
-from __future__ import annotations
-
 import bisect
 import struct
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """A file at the end of a network. Weights are fetched to the byte, and headers with a little around them."""
 
-from __future__ import annotations
-
 import threading
 from abc import abstractmethod
 from collections import OrderedDict, deque

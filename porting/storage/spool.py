@@ -1,7 +1,5 @@
 """A local copy of the bytes that were last fetched from a bucket, for the passes that follow the writer."""
 
-from __future__ import annotations
-
 import bisect
 import os
 import tempfile

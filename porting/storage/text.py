@@ -1,7 +1,5 @@
 """Settings in JSON and YAML, within limits."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Mapping

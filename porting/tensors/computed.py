@@ -1,7 +1,5 @@
 """Lazy tensors whose values are computed."""
 
-from __future__ import annotations
-
 from abc import abstractmethod
 from dataclasses import dataclass
 from functools import cached_property

@@ -1,7 +1,5 @@
 """Tensors that a checkpoint stores more than once. The copies are compared as the blocks go by."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property

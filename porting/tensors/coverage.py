@@ -1,7 +1,5 @@
 """Which parts of a long run of bytes or values were seen, when blocks arrive in any order and on any thread."""
 
-from __future__ import annotations
-
 import bisect
 import threading
 from dataclasses import dataclass

@@ -3,8 +3,6 @@
 Layouts and joins are made of these few operations, so each of them gets its inverse from here.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from graphlib import TopologicalSorter

@@ -1,7 +1,5 @@
 """Whole tensors from the pieces that ranks hold."""
 
-from __future__ import annotations
-
 import bisect
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """The lazy tensor, and the views that rearrange one without reading it."""
 
-from __future__ import annotations
-
 import hashlib
 import math
 from abc import ABC, abstractmethod

@@ -1,7 +1,5 @@
 """Tensors that lie in a file. No page of it stays mapped."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

@@ -5,12 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TypeVar
 
 import torch
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 _lock = threading.Lock()
 _callers_counts: list[int] = []
 """One entry for each call that is under way. All hold the count that the first one found."""
@@ -55,7 +52,7 @@ class Workers:
     pool: Executor
     count: int
 
-    def each(self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+    def each[Item, Result](self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
         """In no fixed order. A thread takes its whole share at once, since each handover costs as much as a block."""
         count = min(self.count, len(items))
         others = [self.pool.submit(lambda share: list(map(function, share)), items[n::count]) for n in range(1, count)]

@@ -1,7 +1,5 @@
 """The tokenizer that goes into the output: the source's, with the tokens that its model's code adds."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Callable, Mapping

@@ -1,7 +1,5 @@
 """Reading each kind of tokenizer file, together with the encoder that the source itself would use."""
 
-from __future__ import annotations
-
 import base64
 import json
 import re
@@ -87,7 +85,7 @@ def find_tokenizer(
 def reading_tokenizer(label: str) -> Iterator[None]:
     try:
         yield
-    except (PortError, OSError):
+    except PortError, OSError:
         raise
     except Exception as error:  # the tokenizers library raises nothing more specific
         raise BadInput(f"{label}: this tokenizer cannot be read ({cause_of(error)}). Give --tokenizer.") from error

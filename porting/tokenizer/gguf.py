@@ -1,7 +1,5 @@
 """The tokenizer inside a GGUF file. Its keys are those after `tokenizer.`."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from enum import IntEnum
 from typing import Any

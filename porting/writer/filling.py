@@ -1,7 +1,5 @@
 """Filling tensors into files at known offsets, block by block, on several threads."""
 
-from __future__ import annotations
-
 import math
 import os
 import threading

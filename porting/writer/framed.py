@@ -1,7 +1,5 @@
 """Staging for framed files. All are laid out at once, and filled in the model's order, so work is resumed by batch."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import os

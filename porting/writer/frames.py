@@ -1,7 +1,5 @@
 """A file in a framework's own format, as a frame: the bytes that follow from names and shapes, and slots for data."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass

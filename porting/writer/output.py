@@ -1,7 +1,5 @@
 """The place where a result goes, and the model that it replaces there. Nothing else in it is touched."""
 
-from __future__ import annotations
-
 import ctypes
 import os
 import re

@@ -1,7 +1,5 @@
 """Safetensors shards, laid out from shapes and then filled at known offsets by several threads."""
 
-from __future__ import annotations
-
 import hashlib
 import os
 from collections.abc import Callable, Mapping

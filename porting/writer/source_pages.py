@@ -3,8 +3,6 @@
 The system keeps a page that was read twice, and would rather drop those that still wait for their second read.
 """
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager

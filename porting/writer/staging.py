@@ -1,7 +1,5 @@
 """The folder in which an output grows, so that it appears whole or not at all, and can be resumed."""
 
-from __future__ import annotations
-
 import fcntl
 import json
 import os
@@ -38,7 +36,7 @@ def _took(descriptor: int, lock: Path) -> bool:
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         return os.path.samestat(os.fstat(descriptor), lock.stat())
-    except (BlockingIOError, FileNotFoundError):
+    except BlockingIOError, FileNotFoundError:
         return False
 
 
@@ -114,7 +112,7 @@ class Staging:
         try:
             stamp, recorded, was_scanned, _crc = (self._finished / name).read_text().split("\n")
             return stamp == self._stamp(name) and digest in ("", recorded) and (bool(was_scanned) or not scanned)
-        except (FileNotFoundError, ValueError):
+        except FileNotFoundError, ValueError:
             return False
 
     def prepare(self, shards: list[Shard], scan: bool) -> list[Shard]:

@@ -1,7 +1,5 @@
 """What becomes of written pages. They go to the disk in the background, and are freed when nobody needs them."""
 
-from __future__ import annotations
-
 import os
 import threading
 from collections.abc import Collection, Iterable, Mapping, Sequence

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from floor import PARTS, Profile, profile
-from jobs import ENVIRONMENTS, JOBS, NEWER_THAN_BASELINE, SOURCE_ARCHIVES
+from jobs import ENVIRONMENTS, JOBS, NEWER_THAN_BASELINE, PEERS_PYTHON, SOURCE_ARCHIVES
 from timing import (
     HERE,
     PORT,
@@ -51,7 +51,7 @@ def _unpack(package, python):
 def _environment(work, name):
     python = work / "environments" / name / "bin/python"
     if not (python.parent / "ready").exists():
-        run([sys.executable, "-m", "venv", python.parent.parent])
+        run([PEERS_PYTHON, "-m", "venv", python.parent.parent])
         for step in ENVIRONMENTS[name]:
             run([python, "-m", "pip", "install", *step.split()], os.environ | {"DS_BUILD_OPS": "0"})
         if name in SOURCE_ARCHIVES:

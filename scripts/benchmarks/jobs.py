@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+PEERS_PYTHON = "python3.11"
+"""Several peers need libraries that have no build for a newer one."""
 TORCH = "torch==2.13.0"
 ENVIRONMENTS = {
     "deepspeed": [TORCH, "deepspeed==0.20.4 safetensors huggingface_hub numpy"],
