@@ -306,3 +306,11 @@ def test_a_templates_calls_do_not_pass_into_the_export(to, model, tmp_path, out)
         porting.export(model, out, like=template)
     assert not out.exists()
     assert porting.export(model, out, like=template, trust_remote_code=True).ok
+
+
+def test_a_distributed_export_has_the_five_properties_that_older_torch_unpacks(monkeypatch, model, out):
+    porting.export(model, out, to="megatron-dist", verify=False)
+    lengths = set()
+    monkeypatch.setattr(dcp.metadata.TensorProperties, "__setstate__", lambda _, state: lengths.add(len(state)))
+    pickle.loads(next(out.rglob(".metadata")).read_bytes())
+    assert lengths == {5}

@@ -1,5 +1,6 @@
 """The frames of a PyTorch distributed checkpoint. Its `.metadata` is made of torch's own classes."""
 
+import io
 import pickle
 from collections import defaultdict
 from typing import Any
@@ -9,6 +10,23 @@ import torch
 from porting.tensors import LazyTensor, Shape
 from porting.writer.frames import Frame, length_of
 from porting.writer.torch_file import torch_frame
+
+PROPERTIES_OF_OLDER_TORCH = 5
+
+
+class _MetadataPickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """Recent torch adds a tensor's strides to its properties, which the older torch of a training stack refuses."""
+        if type(value).__name__ != "TensorProperties":
+            return NotImplemented
+        make, arguments, state = value.__reduce_ex__(2)[:3]
+        return make, arguments, state[:PROPERTIES_OF_OLDER_TORCH]
+
+
+def pickled_metadata(metadata: Any) -> bytes:
+    stream = io.BytesIO()
+    _MetadataPickler(stream, protocol=4).dump(metadata)
+    return stream.getvalue()
 
 
 class DistributedFrames:
@@ -44,4 +62,4 @@ class DistributedFrames:
 
     def frames(self) -> dict[str, Frame]:
         metadata = self._classes.Metadata(self._entries, planner_data={}, storage_data=self._places)
-        return {**self._frames, ".metadata": [pickle.dumps(metadata)]}
+        return {**self._frames, ".metadata": [pickled_metadata(metadata)]}

@@ -11,6 +11,8 @@ import transformers
 from safetensors.torch import save_file
 from torch.distributed.checkpoint import metadata, planner
 
+from porting.writer.dcp import pickled_metadata
+
 TOKENIZER = Path(__file__).resolve().parents[2] / "tests/cases/meta-llama2-mp2/source/tokenizer.model"
 POOL = torch.randn(1 << 27, generator=torch.Generator().manual_seed(0)).mul_(0.02)
 
@@ -100,3 +102,5 @@ def cut(shape, counts):
 
 def write_distributed(folder, chunks):
     dcp.save({}, storage_writer=dcp.FileSystemWriter(folder, thread_count=2), planner=Chunked(chunks), no_dist=True)
+    for_older_torch = pickled_metadata(dcp.FileSystemReader(folder).read_metadata())  # which the peers have
+    (folder / ".metadata").write_bytes(for_older_torch)
