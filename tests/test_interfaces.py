@@ -7,6 +7,7 @@ import sys
 
 import pytest
 import torch
+import transformers
 from support import CASES, ROOT, Case, command, load, logits_of, same_weights, weights
 
 import porting
@@ -103,6 +104,18 @@ def test_load_and_state_dict_give_what_port_writes(out, name):
     assert same_weights(porting.state_dict(checkpoint.source, **checkpoint.options), weights(out))
     model = porting.load(checkpoint.source, dtype="float32", **checkpoint.options)
     torch.testing.assert_close(logits_of(model), logits_of(load(out)))
+
+
+def test_a_loaded_model_with_large_tensors_can_be_trained_and_saved(tmp_path, out):
+    config = transformers.LlamaConfig(hidden_size=512, intermediate_size=512, num_hidden_layers=1, vocab_size=999)
+    original = transformers.LlamaForCausalLM(config)
+    original.save_pretrained(tmp_path / "source")
+    loaded, ids = porting.load(tmp_path / "source"), torch.tensor([[1, 2, 3]])
+    for model in (original, loaded):
+        model(ids, labels=ids).loss.backward()
+        torch.optim.SGD(model.parameters(), lr=0.1).step()
+    loaded.save_pretrained(out)
+    torch.testing.assert_close(dict(weights(out)), dict(original.state_dict()))
 
 
 def test_progress_counts_every_byte(out):

@@ -16,7 +16,7 @@ from porting.modeling.config import build_config
 from porting.modeling.loading import load_from_tensors
 from porting.options import Options, PathLike
 from porting.plan import Plan, Planner
-from porting.tensors import LazyTensor, Shape, Workers, blocks, worker_pool
+from porting.tensors import LazyTensor, Shape, Workers, blocks, new_block, worker_pool
 from porting.writer.filling import fill_checked
 
 
@@ -40,7 +40,7 @@ class StateDict(Mapping[str, torch.Tensor]):
 
     def _read(self, name: str) -> torch.Tensor:
         lazy = self._tensors[name]
-        tensor = torch.empty(lazy.shape, dtype=lazy.dtype, device="cpu")
+        tensor = new_block(lazy.shape, lazy.dtype)  # numpy asks for huge pages, which take far fewer faults
 
         def fill(block: tuple[Shape, Shape]) -> None:
             start, size = block
