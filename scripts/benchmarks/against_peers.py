@@ -1,6 +1,7 @@
 """The default run and the unchecked one, against the converters that they replace."""
 
 import os
+import pickle
 import shutil
 import statistics
 import sys
@@ -105,6 +106,16 @@ def _against_peer(name, billions, options):
     return Row(title, billions, usages, copy.seconds, reads, sampled)
 
 
+def _kept_or_measured(name, billions, options):
+    kept = options.work / "rows" / f"{name}-{billions:g}.pickle"
+    if options.resume and kept.exists():
+        return pickle.loads(kept.read_bytes())
+    row = _against_peer(name, billions, options)
+    kept.parent.mkdir(exist_ok=True)
+    kept.write_bytes(pickle.dumps(row))
+    return row
+
+
 def _print(row):
     sides = row.sides
     print_row(
@@ -136,7 +147,7 @@ def measure(options):
         print_head(f"{size:g}B", *titles)
         rows = []
         for name in options.jobs:
-            rows.append(_against_peer(name, size, options))
+            rows.append(_kept_or_measured(name, size, options))
             _print(rows[-1])
         print(f"\nGeometric mean of the ratios: {statistics.geometric_mean(row.speed('default') for row in rows):.2f}")
         if options.profile:
