@@ -133,12 +133,13 @@ def _print(row):
 
 
 def _print_profiles(rows):
-    print_head(f"{rows[0].billions:g}B", *PARTS, "Floor", "Ratio at the floor")
+    print_head(f"{rows[0].billions:g}B", "Imports", *PARTS, "Floor", "Ratio at the floor")
     ratios = [row.sides["peer"].seconds / row.profile.floor for row in rows]
     for row, ratio in zip(rows, ratios):
         parts = (f"{seconds:.1f}" for seconds in row.profile.core_seconds.values())
-        print_row(row.title, *parts, f"{row.profile.floor:.1f} s", f"{ratio:.1f}x")
-    print(f"\nImports: {rows[0].profile.import_seconds:.1f} s. Geometric mean: {statistics.geometric_mean(ratios):.2f}")
+        imports = f"{row.profile.import_seconds:.1f} s"
+        print_row(row.title, imports, *parts, f"{row.profile.floor:.1f} s", f"{ratio:.1f}x")
+    print(f"\nGeometric mean of the ratios: {statistics.geometric_mean(ratios):.2f}")
 
 
 def measure(options):
