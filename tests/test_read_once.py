@@ -12,7 +12,7 @@ import porting
 from porting import pace
 from porting.checks.folder import FolderCheck
 from porting.storage.file import LocalFile
-from porting.writer import source_pages
+from porting.writer import source_pages, trail
 
 PAGE = 4096
 LAYERS = 48
@@ -40,6 +40,19 @@ class PageCache:
         monkeypatch.setattr(LocalFile, "read_into", counted_read)
         monkeypatch.setattr(LocalFile, "window", counted_window)
         monkeypatch.setattr(os, "pwrite", counted_write)
+        monkeypatch.setattr(trail, "free_pages", self.free)
+        monkeypatch.setattr(trail, "RELEASE_BYTES", 1 << 20)
+
+    def free(self, path, ranges):
+        inode = os.stat(path).st_ino
+        with self.lock:
+            for start, stop in ranges:
+                for page in range(-(-start // PAGE), stop // PAGE):
+                    self.pages.pop((inode, page), None)
+
+    def share_held(self, files):
+        inodes = {path.stat().st_ino for path in files}
+        return PAGE * sum(inode in inodes for inode, _ in list(self.pages)) / sum(path.stat().st_size for path in files)
 
     def touch(self, inode, offset, length, is_read):
         with self.lock:
@@ -115,6 +128,17 @@ def test_checks_that_wait_for_the_writers_end_would_read_both_again(monkeypatch,
     monkeypatch.setattr(FolderCheck, "early_tasks", lambda check, on_disk: [])
     of_source, of_output = shares_missed(monkeypatch, tmp_path, meta)
     assert of_source > 1.5 and of_output > 0.5
+
+
+@pytest.mark.parametrize("verify", [True, False])
+def test_written_pages_are_freed_without_waiting_for_the_disk(monkeypatch, tmp_path, out, verify):
+    meta(tmp_path)
+    monkeypatch.setattr(pace, "LEAD_BYTES", 2 << 20)
+    cache, syncs = PageCache(monkeypatch, capacity=1 << 30), Counter()
+    monkeypatch.setattr(os, "fsync", lambda descriptor: syncs.update([os.fstat(descriptor).st_ino]))
+    porting.port(tmp_path / "base", out, verify=verify, max_shard_size="10MB")
+    assert cache.share_held(list(out.glob("*.safetensors"))) < 0.5
+    assert max(syncs.values()) <= 2  # a shard's end, and the folder's
 
 
 @pytest.mark.parametrize(("room", "is_freed"), [(0, True), (1e12, False)])

@@ -60,7 +60,7 @@ class ShardWriter:
         def write_own(advance: Callable[[int], None]) -> None:
             for shard in processes.own_share(self._unfinished):
                 crc = write_shard(shard, staging.folder, self._inputs.threads, options.verify, trail, advance)
-                staging.finish(shard, options.verify, crc, trail.flush_under_way)
+                staging.finish(shard, options.verify, crc)
             if processes.rank:
                 staging.wait_for_disk()
 

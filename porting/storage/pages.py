@@ -18,7 +18,7 @@ def _advise(path: PurePath, ranges: Ranges, advice: str) -> None:
 
 
 def free_pages(path: PurePath, ranges: Ranges) -> None:
-    """Those that have not reached the disk yet stay."""
+    """Those that have not reached the disk yet stay, and are sent on their way."""
     _advise(path, ranges, "POSIX_FADV_DONTNEED")
 
 

@@ -5,7 +5,6 @@ import json
 import os
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -105,9 +104,7 @@ class FramedStaging(Staging):
         recipe = "".join(f"{placed.name} {placed.tensor.digest} {placed.scan}" for placed in tensors)
         return _Batch(tensors, self._finished / f"{BATCH}{number}-{hashlib.sha256(recipe.encode()).hexdigest()}")
 
-    def _record(self, batch: _Batch, crcs: dict[str, int], last_flush: Future[None] | None) -> None:
-        if last_flush:  # the system reports a failed write only to the first who asks
-            last_flush.result()
+    def _record(self, batch: _Batch, crcs: dict[str, int]) -> None:
         for path in {placed.path for placed in batch.tensors}:
             sync(path)
         unfinished = self._finished / "next"
@@ -135,7 +132,7 @@ class FramedStaging(Staging):
         for batch in to_do:
             crcs = fill_in(batch.tensors, threads, trail, advance)
             self._crcs |= crcs
-            self._syncs.append(self._syncer.submit(self._record, batch, crcs, trail.flush_under_way))
+            self._syncs.append(self._syncer.submit(self._record, batch, crcs))
         self._write_crcs()
         return len(resumed)
 

@@ -137,12 +137,10 @@ class Staging:
                 "Make room, or choose another disk."
             )
 
-    def finish(self, shard: Shard, scanned: bool, crc: int, last_flush: Future[None] | None) -> None:
+    def finish(self, shard: Shard, scanned: bool, crc: int) -> None:
         """Record a shard once it is on the disk. The next shard, or the checks, go on meanwhile."""
 
         def record() -> None:
-            if last_flush:  # the system reports a failed write only to the first who asks
-                last_flush.result()
             sync(self.folder / shard.name)
             lines = [self._stamp(shard.name), shard.digest, "scanned" if scanned else "", crc_digest(crc)]
             (self._finished / shard.name).write_text("\n".join(lines))

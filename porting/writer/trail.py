@@ -1,33 +1,32 @@
 """What becomes of written pages. They go to the disk in the background, and are freed when nobody needs them."""
 
-import os
 import threading
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections import deque
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path, PurePath
 
 from porting.pace import Pace
-from porting.storage.pages import free_pages
+from porting.storage.pages import Ranges, free_pages
 from porting.tensors import LazyTensor, Stored
 from porting.tensors.coverage import Coverage, Span
 from porting.writer.source_pages import SourcePages
 
-OPEN_SHARDS = 8
-"""Earlier ones were freed long ago."""
-FLUSH_BYTES = 32 << 20
-MOST_UNFLUSHED_BYTES = 128 << 20
-"""Beyond this the writer waits for the disk, since a page that is used again is cheaper than a fresh one."""
+RELEASE_BYTES = 32 << 20
+EARLIER_FILES = 8
+"""Of those that are no longer written, so many may still have pages on their way to the disk."""
 
 
 class Trail:
-    """Behind a writer whom nobody follows."""
+    """Behind a writer whom nobody follows. It never syncs, which would cost a fifth of the disk's speed."""
 
     def __init__(self) -> None:
-        self._flusher = ThreadPoolExecutor(1)
-        self.flush_under_way: Future[None] | None = None
-        self._unflushed_bytes = 0
-        self._unflushed_files: set[Path] = set()
+        self._releaser = ThreadPoolExecutor(1)
+        self._release_under_way: Future[None] | None = None
+        self._new_bytes = 0
+        self._new_files: set[Path] = set()
+        self._earlier_files: deque[Path] = deque(maxlen=EARLIER_FILES)
         self._lock = threading.Lock()
         self.turn: AbstractContextManager[object] = nullcontext()
         """Held while a block is worked out."""
@@ -37,25 +36,23 @@ class Trail:
 
     def after_write(self, name: str, path: Path, length: int) -> None:
         with self._lock:
-            self._unflushed_bytes += length
-            self._unflushed_files.add(path)
-            is_disk_busy = self.flush_under_way is not None and not self.flush_under_way.done()
-            if self._unflushed_bytes < (MOST_UNFLUSHED_BYTES if is_disk_busy else FLUSH_BYTES):
+            self._new_bytes += length
+            self._new_files.add(path)
+            is_busy = self._release_under_way is not None and not self._release_under_way.done()
+            if is_busy or self._new_bytes < RELEASE_BYTES:
                 return
-            if self.flush_under_way:
-                self.flush_under_way.result()
-            self.flush_under_way = self._flusher.submit(self._flush_files, self._unflushed_files)
-            self._unflushed_bytes = 0
-            self._unflushed_files = set()
+            self._release_under_way = self._releaser.submit(self._release, self._new_files)
+            self._new_bytes = 0
+            self._new_files = set()
 
-    def _flush_files(self, paths: Iterable[Path]) -> None:
-        for path in paths:
-            with path.open("rb") as file:
-                os.fsync(file.fileno())
-            self._after_flush(path)
+    def _release(self, new_files: set[Path]) -> None:
+        """The first advice sends a page to the disk, and a later one frees it."""
+        for path in new_files.union(self._earlier_files):
+            free_pages(path, self._unneeded(path))
+        self._earlier_files.extend(new_files.difference(self._earlier_files))
 
-    def _after_flush(self, path: Path) -> None:
-        free_pages(path, [(0, path.stat().st_size)])
+    def _unneeded(self, path: Path) -> Ranges:
+        return [(0, path.stat().st_size)]
 
     def was_written_earlier(self, tensors: Mapping[str, LazyTensor]) -> None:
         pass
@@ -96,10 +93,9 @@ class FollowedTrail(Trail):
         self.pace.wrote(self._step_of[name], length)
         super().after_write(name, path, length)
 
-    def _after_flush(self, path: Path) -> None:
-        """This runs in the flusher's thread, so no reader waits for it."""
-        for passed_path, passed in list(self._passed.items())[-OPEN_SHARDS:]:
-            free_pages(passed_path, [(span.start, span.stop) for span in list(passed.spans)])
+    def _unneeded(self, path: Path) -> Ranges:
+        passed = self._passed.get(path, Coverage())
+        return [(span.start, span.stop) for span in list(passed.spans)]
 
     def was_written_earlier(self, tensors: Mapping[str, LazyTensor]) -> None:
         for name, tensor in tensors.items():
