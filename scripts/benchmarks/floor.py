@@ -13,10 +13,11 @@ from pathlib import Path
 from timing import medians, run
 
 CORES = len(os.sched_getaffinity(0))
+TORCH_LOOPS = "AVX|avx|loop|vectorized|transpose|cascade_sum"
 PARTS = {
     "Kernel": r"^\[kernel",
     "Products": r"^\[JIT\]|\] (mkl_|dnnl)",
-    "Other loops": r"^zlib_ng|^_multiarray|^libtorch_cpu.*(AVX|loop|vectorized|transpose)|\] __mem(move|cpy)",
+    "Other loops": rf"^zlib_ng|^_multiarray|^libtorch_cpu.*({TORCH_LOOPS})|\] __mem(move|cpy)",
     "Python": "",
 }
 """A sample belongs to the first part that matches its library and symbol. The last includes torch's dispatch."""
