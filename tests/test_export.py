@@ -314,3 +314,12 @@ def test_a_distributed_export_has_the_five_properties_that_older_torch_unpacks(m
     monkeypatch.setattr(dcp.metadata.TensorProperties, "__setstate__", lambda _, state: lengths.add(len(state)))
     pickle.loads(next(out.rglob(".metadata")).read_bytes())
     assert lengths == {5}
+
+
+@pytest.mark.parametrize("has_tokenizer", [True, False])
+def test_a_missing_tokenizer_is_named_since_the_load_line_needs_one(tmp_path, out, has_tokenizer):
+    tiny(vocab_size=1024).save_pretrained(tmp_path / "source")
+    options = {"tokenizer": Case(CASES / "meta-llama2-mp2").file("tokenizer.model")} if has_tokenizer else {}
+    report = porting.export(tmp_path / "source", out, to="megatron", **options)
+    assert (out / "tokenizer.json").exists() == has_tokenizer
+    assert any("no tokenizer" in note for note in report.notes) != has_tokenizer

@@ -130,6 +130,8 @@ def _notes(source: Plan, hollow: Plan) -> list[str]:
     for key in hollow.checkpoint.dialect.facts:
         if (fact := hollow.facts.get(key)) and fact.basis is Basis.ASSUMED:
             notes.append(f"The files do not record {key}. They hold SOURCE's model where it is {fact.value}.")
+    if not source.files.tokenizer:
+        notes.append("SOURCE has no tokenizer, so none was written. If the framework needs one, pass --tokenizer.")
     return notes
 
 
