@@ -67,3 +67,12 @@ def test_no_delta_is_written_between_other_shapes(pair, out):
     with pytest.raises(porting.BadInput, match="only a vocabulary may grow"):
         porting.diff(*pair(tiny(vocab_size=99), tiny()), out)
     assert not out.exists()
+
+
+def test_settings_are_not_passed_over_where_no_config_is_known(pair):
+    first, second = pair(tiny(), tiny(seed=1))
+    for folder in (first, second):
+        (folder / "config.json").unlink()
+    assert "No config is known" in porting.diff(first, second).notes[0]
+    with pytest.raises(porting.BadInput, match="--config"):
+        porting.diff(first, second, set={"rms_norm_eps": 0.5})
