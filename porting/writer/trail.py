@@ -3,7 +3,6 @@
 import threading
 from collections import deque
 from collections.abc import Collection, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path, PurePath
 
@@ -22,8 +21,6 @@ class Trail:
     """Behind a writer whom nobody follows. It never syncs, which would cost a fifth of the disk's speed."""
 
     def __init__(self) -> None:
-        self._releaser = ThreadPoolExecutor(1)
-        self._release_under_way: Future[None] | None = None
         self._new_bytes = 0
         self._new_files: set[Path] = set()
         self._earlier_files: deque[Path] = deque(maxlen=EARLIER_FILES)
@@ -38,18 +35,15 @@ class Trail:
         with self._lock:
             self._new_bytes += length
             self._new_files.add(path)
-            is_busy = self._release_under_way is not None and not self._release_under_way.done()
-            if is_busy or self._new_bytes < RELEASE_BYTES:
+            if self._new_bytes < RELEASE_BYTES:
                 return
-            self._release_under_way = self._releaser.submit(self._release, self._new_files)
+            files = self._new_files.union(self._earlier_files)
+            self._earlier_files.extend(self._new_files.difference(self._earlier_files))
             self._new_bytes = 0
             self._new_files = set()
-
-    def _release(self, new_files: set[Path]) -> None:
-        """The first advice sends a page to the disk, and a later one frees it."""
-        for path in new_files.union(self._earlier_files):
-            free_pages(path, self._unneeded(path))
-        self._earlier_files.extend(new_files.difference(self._earlier_files))
+        # The first advice sends a page to the disk, and a later one frees it. A full queue holds the writer back here.
+        for file in files:
+            free_pages(file, self._unneeded(file))
 
     def _unneeded(self, path: Path) -> Ranges:
         return [(0, path.stat().st_size)]
