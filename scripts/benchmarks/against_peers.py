@@ -62,10 +62,10 @@ def _environment(work, name):
 
 
 def _reads_with_small_cache(line, source, output, job):
-    shutil.rmtree(output)
-    evict(source)
     with only_free(FREE_GIGABYTES):
-        run([*PORT, "formats"])  # the libraries' own pages come back
+        run_afresh(line, output, source)  # the libraries' own pages come back
+        shutil.rmtree(output)
+        evict(source)
         return run(line).bytes_read / (job.needed_for_each_byte * size_of(output))
 
 
