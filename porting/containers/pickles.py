@@ -1,7 +1,7 @@
 """The one pickle reader. It imports nothing: a global is only a name, and calling one gives an inert record."""
 
 import struct
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import IO, Any
 
@@ -65,6 +65,7 @@ def _size(sizes: tuple[int, ...]) -> tuple[int, ...]:
 
 
 PLAIN: Builders = {"collections.OrderedDict": _ordered_dict, "torch.Size": _size}
+WITH_CONTENT = {dict, list, tuple, Opaque, str, bytes}
 NUMBERS = {b"K": "<B", b"M": "<H", b"J": "<i", b"G": ">d"}
 CONSTANTS = {b"N": None, b"\x88": True, b"\x89": False, b")": ()}
 TEXTS = {b"\x8c": "<B", b"X": "<I", b"\x8d": "<Q", b"U": "<B", b"T": "<I"}
@@ -104,23 +105,25 @@ class Unpickler:
 
     def _count_shared_values(self, loaded: Any) -> None:
         """A value that is referred to many times is cheap to load, but not to whoever walks or prints the result."""
-        pending, size = [loaded], 0
+        pending, size = [loaded], STEP_BYTES
         objects: set[Opaque] = set()
         while pending:
             value = pending.pop()
             kind = type(value)
+            inner: Sequence[Any] = ()
             if kind is dict:
-                pending += (*value, *value.values())
+                inner = (*value, *value.values())
             elif kind is list or kind is tuple:
-                pending += value
+                inner = value
             elif kind is Opaque and value not in objects:  # objects often refer to their parents
                 objects.add(value)
-                pending += (value.args, value.state, value.entries, value.items)
+                inner = (value.args, value.state, value.entries, value.items)
             elif kind is str or kind is bytes:
                 size += len(value)
-            size += STEP_BYTES
-            if size + STEP_BYTES * len(pending) > self.allowance:
+            size += STEP_BYTES * len(inner)
+            if size > self.allowance:
                 raise self._over_allowance()
+            pending += [item for item in inner if type(item) in WITH_CONTENT]
 
     def _run(self) -> Any:
         stack: list[Any] = []
@@ -204,7 +207,7 @@ class Unpickler:
     def call(self, function: Any, args: tuple[Any, ...], is_instance: bool = False) -> Any:
         if not isinstance(args, tuple):
             raise ValueError("a call's arguments are not a tuple")
-        name = function.name if isinstance(function, Global | Opaque) else ""
+        name = function.name if isinstance(function, (Global, Opaque)) else ""
         build = self.builders.get(name) or PLAIN.get(name)
         self._spend(OBJECT_BYTES)
         if build is _ordered_dict and args:
