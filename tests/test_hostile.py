@@ -196,11 +196,11 @@ def test_bombs_are_refused_under_a_cap_on_memory_and_time(tmp_path):
             tmp_path / f"{number}{name}"
         ).write_bytes(content)
     script = """
-import porting, re, resource, sys
+import porting, re, resource, sys, time
 assert porting.inspect("absent").problems
 libraries = int(re.search(r"VmData:\\s*(\\d+)", open("/proc/self/status").read())[1]) << 10
 resource.setrlimit(resource.RLIMIT_DATA, (libraries + 650_000_000,) * 2)
-resource.setrlimit(resource.RLIMIT_CPU, (40, 40))
+resource.setrlimit(resource.RLIMIT_CPU, (int(time.process_time()) + 36,) * 2)
 for path in sys.argv[1:]:
     assert porting.inspect(path).problems
 """
