@@ -8,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
 from collections import namedtuple
 
@@ -15,6 +16,7 @@ import pytest
 from support import CASES, Case, contents, edit_torch, same_weights, tiny, weights
 
 import porting
+from porting.writer import staging
 
 SOURCE = CASES / "meta-llama3-mp2" / "source"
 SMALL_SHARDS = {"max_shard_size": "20kB"}
@@ -119,6 +121,39 @@ def test_every_file_is_synced_before_the_rename(monkeypatch, out):
     monkeypatch.setattr(os, "fsync", lambda fd: (out.exists() or synced.add(os.fstat(fd).st_ino), sync(fd)))
     porting.port(SOURCE, out, **SMALL_SHARDS)
     assert {path.stat().st_ino for path in (out, *out.iterdir())} <= synced
+
+
+def test_a_long_shard_is_synced_while_the_writer_goes_on(monkeypatch, out):
+    sync_began, all_written, waits = threading.Event(), threading.Event(), []
+
+    def slow_sync(descriptor):
+        sync_began.set()
+        waits.append(all_written.wait(30))
+
+    def watch(stage, done, total):
+        if stage == "Writing" and done == total:
+            waits.append(sync_began.wait(30))
+            all_written.set()
+
+    monkeypatch.setattr(staging, "EARLY_SYNC_BYTES", 1000)
+    monkeypatch.setattr(os, "fsync", slow_sync)
+    porting.port(SOURCE, out, progress=watch)
+    assert waits and all(waits)
+
+
+def test_a_shard_whose_early_sync_failed_is_written_again(monkeypatch, out):
+    errors = [OSError(errno.EIO, os.strerror(errno.EIO))]
+
+    def sync_that_fails_once(descriptor):
+        if errors:
+            raise errors.pop()
+
+    monkeypatch.setattr(staging, "EARLY_SYNC_BYTES", 1000)
+    monkeypatch.setattr(os, "fsync", sync_that_fails_once)
+    with pytest.raises(porting.EnvironmentFailure, match="Input/output error"):
+        porting.port(SOURCE, out)
+    assert not out.exists()
+    assert porting.port(SOURCE, out).resumed_shards == 0
 
 
 def test_two_runs_on_one_output_cannot_mix(out):

@@ -14,7 +14,7 @@ from porting.report import Report
 from porting.storage.buckets import URL
 from porting.tensors import LazyTensor
 from porting.writer.output import Protected
-from porting.writer.shards import lay_out, write_shard
+from porting.writer.shards import Shard, lay_out, write_shard
 from porting.writer.staging import Staging
 from porting.writer.trail import Trail
 
@@ -54,13 +54,22 @@ class ShardWriter:
     def as_written(self) -> dict[str, LazyTensor]:
         return {name: t for shard in self.shards for name, t in shard.as_written(self._staging.folder).items()}
 
+    def _write_one(self, shard: Shard, trail: Trail, advance: Callable[[int], None]) -> None:
+        staging, scan = self._staging, self._inputs.options.verify
+
+        def wrote(count: int) -> None:
+            advance(count)
+            staging.wrote(shard, count)
+
+        crc = write_shard(shard, staging.folder, self._inputs.threads, scan, trail, wrote)
+        staging.finish(shard, scan, crc)
+
     def write(self, audit: Audit, trail: Trail) -> None:
         staging, processes, options = self._staging, self._processes, self._inputs.options
 
         def write_own(advance: Callable[[int], None]) -> None:
             for shard in processes.own_share(self._unfinished):
-                crc = write_shard(shard, staging.folder, self._inputs.threads, options.verify, trail, advance)
-                staging.finish(shard, options.verify, crc)
+                self._write_one(shard, trail, advance)
             if processes.rank:
                 staging.wait_for_disk()
 

@@ -21,6 +21,7 @@ SUFFIX = ".port-staging"
 PARTS = ("lock", "model", "finished", "previous")
 SPARE_BYTES = 64 << 20
 """For the tokenizer and the other small files."""
+EARLY_SYNC_BYTES = 256 << 20
 
 
 def sync(path: Path) -> None:
@@ -62,6 +63,7 @@ class Staging:
         self._lock, self.folder, self._finished, self._previous = (self.root / name for name in PARTS)
         self._syncer = ThreadPoolExecutor(1)
         self._syncs: list[Future[None]] = []
+        self._unsynced_bytes = 0
 
     @contextmanager
     def locked(self, inputs: Protected) -> Iterator[None]:
@@ -137,10 +139,21 @@ class Staging:
                 "Make room, or choose another disk."
             )
 
+    def wrote(self, shard: Shard, count: int) -> None:
+        """Sync in the background now and then. A disk may hold gigabytes back, which the last sync would wait for."""
+        self._unsynced_bytes += count
+        is_syncing = bool(self._syncs) and not self._syncs[-1].done()
+        if self._unsynced_bytes >= EARLY_SYNC_BYTES and not is_syncing:
+            self._unsynced_bytes = 0
+            self._syncs.append(self._syncer.submit(sync, self.folder / shard.name))
+
     def finish(self, shard: Shard, scanned: bool, crc: int) -> None:
         """Record a shard once it is on the disk. The next shard, or the checks, go on meanwhile."""
+        earlier_syncs = self._syncs.copy()
 
         def record() -> None:
+            for earlier in earlier_syncs:
+                earlier.result()  # the system tells of a lost write only once
             sync(self.folder / shard.name)
             lines = [self._stamp(shard.name), shard.digest, "scanned" if scanned else "", crc_digest(crc)]
             (self._finished / shard.name).write_text("\n".join(lines))

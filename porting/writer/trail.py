@@ -18,7 +18,7 @@ EARLIER_FILES = 8
 
 
 class Trail:
-    """Behind a writer whom nobody follows. It never syncs, which would cost a fifth of the disk's speed."""
+    """Behind a writer whom nobody follows. It gives advice, and never waits for a sync."""
 
     def __init__(self) -> None:
         self._new_bytes = 0
