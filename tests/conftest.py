@@ -1,5 +1,8 @@
 import os
 
+# Before the Hub's client is imported. Called directly, it cannot connect under the decades that some mirrors set.
+os.environ["HF_HUB_ETAG_TIMEOUT"] = "3600"
+
 import pytest
 import torch
 from support import CASES, Case, command

@@ -117,3 +117,10 @@ def test_a_release_in_two_formats_is_fetched_once(hub, run, tmp_path, out):
     hub.create_repo(REPO, contents(tmp_path / "source"))
     assert run(REPO, out).returncode == 0
     assert not [request for request in hub.requests if "pytorch_model.bin" in request.path]
+
+
+def test_timeouts_of_decades_as_set_for_slow_mirrors_are_no_error(hub, run, out):
+    hub.create_repo(REPO, contents(CASES / "meta-llama2-mp2/source"))
+    hub.fail("download", nth=1, how="drop")  # so that a new connection is needed
+    result = run(REPO, out, "--quiet", HF_HUB_ETAG_TIMEOUT="1500000000", HF_HUB_DOWNLOAD_TIMEOUT="1500000000")
+    assert (result.returncode, result.stderr) == (0, "")

@@ -34,7 +34,11 @@ class Snapshot:
         if self.sizes[name]:
             return self.sizes[name]
         url = hf_hub_url(self.repo, name, revision=self.commit)
-        return retried(f"Reading {self.repo}/{name}", lambda: get_hf_file_metadata(url), self.progress).size or 0
+
+        def ask() -> int:
+            return get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT).size or 0
+
+        return retried(f"Reading {self.repo}/{name}", ask, self.progress)
 
     def download(self, names: list[str]) -> Path:
         """The snapshot's folder in the cache."""

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
 import httpx2
-from huggingface_hub import get_session
+from huggingface_hub import constants, get_session
 from huggingface_hub.errors import HfHubHTTPError, OfflineModeIsEnabled
 from huggingface_hub.utils import (
     are_progress_bars_disabled,
@@ -22,6 +22,8 @@ from porting.publishable import redacted_secrets
 
 PAUSES = (1, 3, 9)
 SILENT_SECONDS = 600
+LONGEST_TIMEOUT_SECONDS = 24 * 24 * 3600
+"""Some mirrors set timeouts of decades. httpcore2 2.19 hands them to epoll, which takes 24 days at most."""
 LONGEST_WAIT_SECONDS, MOST_WAITS = 3600, 6
 FAULTS = (OSError, RuntimeError, httpx2.HTTPError)
 
@@ -88,6 +90,10 @@ class _SharedClient:
         if not session.timeout.read:  # a silent peer would hang it
             self._restore.callback(setattr, session, "timeout", session.timeout)
             session.timeout = httpx2.Timeout(SILENT_SECONDS)
+        for name in ("HF_HUB_ETAG_TIMEOUT", "HF_HUB_DOWNLOAD_TIMEOUT"):
+            seconds = getattr(constants, name)
+            self._restore.callback(setattr, constants, name, seconds)
+            setattr(constants, name, min(seconds, LONGEST_TIMEOUT_SECONDS))
         session.event_hooks["response"].append(self._on_response)
         self._restore.callback(session.event_hooks["response"].remove, self._on_response)
         if not are_progress_bars_disabled():
